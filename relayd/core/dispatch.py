@@ -9,6 +9,7 @@ from relayd.core.lanes import Lanes, Topic
 from relayd.core.layout import Layout, Row
 from relayd.core.letters import EVERY_TOPIC, HELD, Holds, Letter, Refusal
 from relayd.core.routing import Plan, Routed, Unroutable
+from relayd.core.stamps import stamps
 
 # Those that a change to the topic can clear, and that no probe looks for.
 _TOPIC_CAUSES = ("too_large", "no_partition", "bad_timestamp")
@@ -98,7 +99,7 @@ class Dispatcher:
         timed = committed_at if position else None
         routed = None
         try:
-            routed = source.plan.route(row, position)
+            routed = source.plan.route(row, stamps(position, committed_at))
         except Unroutable as fault:
             if fault.key is None and source.plan.problems:
                 raise CannotStore(

@@ -15,7 +15,7 @@ KEEPALIVE, BEGIN, RELATION, INSERT, MESSAGE = b"kBRIM"
 IGNORED = b"UDTYO"  # update, delete, truncate, type, origin
 KIND = 25  # where the pgoutput message starts, behind the XLogData header
 INSERT_HEAD = slice(KIND, KIND + 8)  # kind, table, tuple marker and column count
-POSTGRES_EPOCH = 946_684_800  # frames count microseconds from 2000-01-01
+POSTGRES_EPOCH = 946_684_800_000_000  # frames count microseconds from 2000-01-01
 
 unpack_begin = struct.Struct(">26xQqI").unpack  # commit LSN, commit time, xid
 unpack_commit = struct.Struct(">35xQ8x").unpack  # end LSN
@@ -37,7 +37,7 @@ class MalformedFrame(NeedsOperator):
 
 
 def unix_time(microseconds: int) -> float:
-    return microseconds / 1e6 + POSTGRES_EPOCH
+    return (microseconds + POSTGRES_EPOCH) / 1e6
 
 
 def send_time(frame: bytes) -> int:
@@ -46,7 +46,7 @@ def send_time(frame: bytes) -> int:
 
 
 def status_update(received_lsn: int, confirmed_lsn: int, now: float, *, reply: bool) -> bytes:
-    clock = int((now - POSTGRES_EPOCH) * 1e6)
+    clock = int(now * 1e6) - POSTGRES_EPOCH
     return struct.pack(">cQQQq?", b"r", received_lsn, confirmed_lsn, confirmed_lsn, clock, reply)
 
 

@@ -13,6 +13,7 @@ from relayd.core.lsn import History, format_lsn
 from relayd.core.mark import Forked, Mark
 from relayd.core.pgoutput import PARSE_ERRORS, MalformedFrame
 from relayd.core.routing import MESSAGE_LAYOUT, Routed, Router, Unroutable
+from relayd.core.stamps import COMMIT_TIME_HEADER, POSITION_HEADER, Stamps
 
 _FIRST_USER_TYPE = 10_000
 
@@ -66,7 +67,7 @@ class Reader:
         self._routers: Mapping[str, Router] = {}
         self._layouts: dict[int, Layout] = {}
         self._tables: dict[bytes, _Table] = {}  # by the head of their Insert frames
-        self._routes: dict[bytes, Callable[[bytes, bytes | None], Routed | None]] = {}  # likewise
+        self._routes: dict[bytes, Callable[[bytes, Stamps | None], Routed | None]] = {}  # likewise
         self._messages: dict[bytes, Source] = {}
 
         self._resume = resume
@@ -124,6 +125,7 @@ class Reader:
         unpack_begin, unpack_commit = pgoutput.unpack_begin, pgoutput.unpack_commit
         ordinal, position = self._ordinal, self._position
         committed_at = pgoutput.unix_time(self.commit_time)
+        time_stamp = COMMIT_TIME_HEADER, b"%d" % (self.commit_time + epoch)
         usual = self.in_transaction and self._begin[0] >= self._careful_until
         sent_bytes = 0
         # An event is mostly like the one before, which spares two look-ups.
@@ -137,7 +139,7 @@ class Reader:
                     route = routes.get(head) if kind == 73 and usual else None  # Insert
                 if route is not None:
                     try:
-                        routed = route(frame, position % ordinal)
+                        routed = route(frame, (time_stamp, (POSITION_HEADER, position % ordinal)))
                     except Unroutable:
                         pass
                     else:
@@ -174,7 +176,8 @@ class Reader:
                     if self._seeking or commit_lsn >= self._timeline_end:
                         self._check_begin()
                     position = self._template % commit_lsn
-                    committed_at = commit_time * 1e-6 + epoch
+                    commit_time += epoch
+                    committed_at, time_stamp = commit_time * 1e-6, (COMMIT_TIME_HEADER, b"%d" % commit_time)
                     self.in_transaction = True
                 elif kind == 67 and self.in_transaction:  # Commit
                     (end_lsn,) = unpack_commit(frame)

@@ -9,6 +9,7 @@ from relayd.core.dispatch import Dispatcher, waits_of
 from relayd.core.layout import Layout
 from relayd.core.letters import EVERY_TOPIC, HELD, Action, Letter, Refusal
 from relayd.core.routing import Plan, Routed, Router, Unroutable
+from relayd.core.stamps import stamps
 
 
 class Page(NamedTuple):
@@ -144,7 +145,9 @@ class Release:
 
 def _route(plan: Plan, letter: Letter) -> Routed | Unroutable | None:
     try:
-        return plan.route(letter.row, letter.position if letter.in_order else None)
+        return plan.route(
+            letter.row, stamps(letter.position, letter.committed_at) if letter.in_order else None
+        )
     except Unroutable as fault:
         return fault
 

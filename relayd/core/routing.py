@@ -31,16 +31,16 @@ from relayd.core.mapping import (
     unconverted,
 )
 from relayd.core.matching import choose_route
+from relayd.core.stamps import STAMP_BYTES, Stamps
 from relayd.core.topic_names import topic_fault
 from relayd.core.unroutable import Unroutable
 
-__all__ = ["MESSAGE_LAYOUT", "POSITION_HEADER", "Plan", "Routed", "Router", "Unroutable"]
+__all__ = ["MESSAGE_LAYOUT", "Plan", "Routed", "Router", "Unroutable"]
 
 # Topics, key, value, headers, partition (-1: by key), timestamp in milliseconds (0: now), and an upper bound
 # on the bytes that key, value and headers take in a Kafka record. A plain tuple, since it is made per event.
 Routed: TypeAlias = tuple[tuple[str, ...], bytes | None, bytes | None, Headers, int, int, int]
 
-POSITION_HEADER = "relayd-position"
 _RECORD_OVERHEAD = 12  # varints for the key's length, the value's length and the number of headers
 _TOPIC_CACHE_ENTRIES = 4096
 _TOPIC_CACHE_KEY_BYTES = 512
@@ -63,7 +63,7 @@ class Router:
 
 
 class Plan:
-    """`route(row, position)` gives a record, or None for a dropped row. It raises only `Unroutable`."""
+    """`route(row, stamps)` gives a record, or None for a dropped row. It raises only `Unroutable`."""
 
     def __init__(self, router: Router, layout: Layout) -> None:
         self._router = router
@@ -79,8 +79,8 @@ class Plan:
         if self._mapping.key is not None:
             compiler.text(self._mapping.key)
         self.needs = frozenset(compiler.needs)
-        self.route: Callable[[Row, bytes | None], Routed | None] = compiler.function(
-            "row, position",
+        self.route: Callable[[Row, Stamps | None], Routed | None] = compiler.function(
+            "row, stamps",
             [
                 "try:",
                 *_indent(body),
@@ -91,11 +91,11 @@ class Plan:
         )
 
     @cached_property
-    def route_frame(self) -> Callable[[bytes, bytes | None], Routed | None]:
+    def route_frame(self) -> Callable[[bytes, Stamps | None], Routed | None]:
         """Like `route`, straight from an Insert frame. Its `Unroutable` names no key or topics."""
         compiler = Compiler(self._layout, self._mapping.zone)
         body = _RouteWriter(compiler, self._router).body()
-        return compiler.function("frame, position", body, from_frame=True)
+        return compiler.function("frame, stamps", body, from_frame=True)
 
     def event_id(self, row: Row) -> str | None:
         value = self._value(unconverted(self._mapping.id), row) if self._mapping.id else None
@@ -315,7 +315,7 @@ class _RouteWriter:
             lines += self._header(header)
         if mapping.headers_from is not None and not compiler.lacks(mapping.headers_from):
             lines += self._spread(mapping.headers_from)
-        return [*lines, "if position is not None:", *_indent(self._append(POSITION_HEADER, "position"))]
+        return [*lines, "if stamps is not None:", "    headers += stamps", f"    size += {STAMP_BYTES}"]
 
     def _header(self, header: Header) -> list[str]:
         compiler = self._compiler

@@ -19,7 +19,8 @@ from relayd.core.key_history import REPLAY_HEADER
 from relayd.core.lanes import TopicFacts
 from relayd.core.layout import Row
 from relayd.core.progress import Progress
-from relayd.core.routing import POSITION_HEADER, Routed
+from relayd.core.routing import Routed
+from relayd.core.stamps import COMMIT_TIME_HEADER, POSITION_HEADER, Stamps
 from relayd.daemon.feeding import Feed
 from relayd.daemon.monitor import Monitor, Observation
 from relayd.daemon.releasing import Releaser
@@ -188,7 +189,9 @@ class Resender:
 
 
 def _as_routed(message: Any) -> Routed:
-    headers = [header for header in message.headers() or () if header[0] != POSITION_HEADER]
+    headers = [
+        header for header in message.headers() or () if header[0] not in (COMMIT_TIME_HEADER, POSITION_HEADER)
+    ]
     return (message.topic(),), message.key(), message.value(), headers, message.partition(), 0, len(message)
 
 
@@ -244,11 +247,11 @@ class _Sender:
 
     def _dispatch(self, batch: Batch, source: Source, row: Row, topic: str) -> None:
         """As the stream would have, so behind any dead letters of its key; but only to the topic that lacks it."""
-        route: Callable[[Row, bytes | None], Routed | None] = source.plan.route
+        route: Callable[[Row, Stamps | None], Routed | None] = source.plan.route
         others: list[str] = []
 
-        def narrowed(row: Row, position: bytes | None) -> Routed | None:
-            routed = route(row, position)
+        def narrowed(row: Row, stamps: Stamps | None) -> Routed | None:
+            routed = route(row, stamps)
             if routed and topic in routed[0]:
                 others[:] = (name for name in routed[0] if name != topic)
                 return self._labelled(routed, (topic,))

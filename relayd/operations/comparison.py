@@ -29,7 +29,7 @@ from relayd.core.key_history import (
 )
 from relayd.core.lanes import TopicFacts
 from relayd.core.letters import MISSING_TOPIC
-from relayd.core.routing import POSITION_HEADER
+from relayd.core.stamps import POSITION_HEADER
 from relayd.kafka import reading
 from relayd.kafka.publisher import PARTITIONERS
 from relayd.kafka.reading import Place
@@ -164,7 +164,8 @@ class Comparison(ExitStack):
             position, last = None, headers[-1][0] if headers else None
             unusual = replayed = last == REPLAY_HEADER
             if last == POSITION_HEADER:
-                position = headers.pop()[1] or b""
+                position = headers[-1][1] or b""
+                del headers[-2:]  # with the commit time
                 unusual = position <= partition.highest
                 if not unusual or position[:16] != partition.highest[:16]:
                     partition.highest = position

@@ -99,6 +99,9 @@ def test_an_oversized_event_holds_its_key_across_a_crash_until_it_is_retried(
     assert records[1].value == LARGE.encode()
     positions = [record.headers["relayd-position"] for record in records]
     assert positions == sorted(set(positions))
+    times = [int(record.headers["relayd-commit-time"]) for record in records]
+    assert times == sorted(times)
+    assert times[3] / 1000 < records[1].timestamp  # of the commit, and not of the release
     assert relay.metric("relayd_dead_letter_retries_total") >= 4
 
 

@@ -84,6 +84,7 @@ def test_a_record_on_the_wire(outbox, relayd, read):
     (record,) = read(outbox.topic, 1)
     assert (record.key, record.value) == ("ключ".encode(), payload.encode())
     assert POSITION.fullmatch(record.headers.pop("relayd-position"))
+    assert before <= int(record.headers.pop("relayd-commit-time")) / 1e6 <= (record.timestamp + 1) / 1000
     assert record.headers == {"id": event_id.encode(), "type": b"OrderPlaced", "tenant": b"acme"}
     assert before - 1 <= record.timestamp / 1000 <= time.time()
 
@@ -209,5 +210,6 @@ def test_a_redelivered_event_has_the_same_position(outbox, relayd, read):
     rewind()
     relay.start()
 
-    sent = [(record.id, record.headers["relayd-position"]) for record in read(outbox.topic, 10)]
+    sent = [record.headers for record in read(outbox.topic, 10)]
+    assert len({headers["relayd-position"] for headers in sent}) == 5
     assert sent[:5] == sent[5:]

@@ -58,6 +58,7 @@ def test_init_finds_the_table_and_its_recipe_relays_it(recipe, database, relayd,
 
     records = [record for topic in {own(sent.topic) for sent in shape.sent} for record in read(topic)]
     records.sort(key=lambda record: record.headers.pop("relayd-position"))
+    assert all(record.headers.pop("relayd-commit-time") for record in records)
     assert [(r.topic, r.key, r.value, r.headers) for r in records] == [
         (own(s.topic), raw(s.key), raw(s.value), {n: raw(v) for n, v in s.headers.items()})
         for s in shape.sent

@@ -9,6 +9,7 @@ import pytest
 from relayd.core import conversions, type_oids
 from relayd.core.layout import Column
 from relayd.core.routing import MESSAGE_LAYOUT, Unroutable
+from relayd.core.stamps import stamps
 from tests.mapping.routed import Record, problems, route, router, table, verdict
 
 EXACT = '{"big": 123456789012345678901234567890, "price": 10.50, "none": null, "list": [], "e": 1E+400}'
@@ -27,7 +28,11 @@ def test_optional_columns_may_be_missing_or_null():
 
 def test_position_is_the_last_header():
     layout, row = table()
-    assert router("").plan(layout).route(row, b"P")[3] == [("id", b"e1"), ("relayd-position", b"P")]
+    assert router("").plan(layout).route(row, stamps(b"P", 1.000001))[3] == [
+        ("id", b"e1"),
+        ("relayd-commit-time", b"1000001"),
+        ("relayd-position", b"P"),
+    ]
 
 
 def test_only_the_columns_read_are_needed():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from relayd.core import connect_json, type_oids
 from relayd.core.layout import Column
 from relayd.core.routing import MESSAGE_LAYOUT, Unroutable
+from relayd.core.stamps import stamps
 from relayd.core.topic_names import topic_fault
 from tests.mapping.routed import route, router, table
 
@@ -115,7 +116,7 @@ def encoded(value):
 
 def outcome(plan, row):
     try:
-        return plan.route(row, b"position")
+        return plan.route(row, stamps(b"0" * 59, 1.8e9))
     except Unroutable as verdict:
         return verdict
 
