@@ -111,6 +111,21 @@ class Postgres(Throwaway):
         self.stop()
         self.start()
 
+    def snapshot(self):
+        """Copy the data directory, as a disk snapshot would. Returns a function that puts the copy back."""
+        copy = self.directory / "snapshot"
+        self.stop()
+        run(["cp", "-a", self.data, copy])
+        self.start()
+
+        def restore():
+            self.stop()
+            shutil.rmtree(self.data)
+            copy.rename(self.data)
+            self.start()
+
+        return restore
+
     def destroy(self):
         if self.server:
             self.crash()

@@ -6,7 +6,7 @@ cannot deadlock. Keys are 16-byte digests, which keeps the index small whatever 
 """
 
 import json
-import re
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import timedelta
 from hashlib import sha256
@@ -15,10 +15,10 @@ from psycopg import sql
 
 from relayd.application.connections import Memo, Statement, Steps
 from relayd.application.errors import InvalidRecord, UsageError
+from relayd.application.marks import SOURCE_WIDTH, TIME_WIDTH, Mark, Stamp, stamp_of
 from relayd.application.records import Record
 
 _FORMAT = "relayd inbox, format 1"
-_POSITION = re.compile(rb"([0-9A-F]{16}-[0-9A-F]{8})-[0-9A-F]{16}-[0-9A-F]{16}")
 
 _CREATE = """
 BEGIN
@@ -40,8 +40,8 @@ BEGIN
             received_at timestamptz NOT NULL DEFAULT now(),
             consumer text NOT NULL,
             topic text NOT NULL,
-            position text COLLATE "C" NOT NULL,
-            previous text COLLATE "C" NOT NULL DEFAULT ''
+            stamps text[] COLLATE "C" NOT NULL,
+            previous text[] NOT NULL DEFAULT '{{}}'
         ) WITH (fillfactor = 70);
         COMMENT ON TABLE {receipts} IS {format};
     END IF;
@@ -54,22 +54,27 @@ WHERE n.nspname = CAST(%(schema)s AS text) AND c.relname = 'relayd_inbox_receipt
 """
 
 _GIVEN = """
-SELECT digest, CAST(%(consumer)s AS text), topic, value
+SELECT digest, CAST(%(consumer)s AS text), topic, {}
 FROM json_to_recordset(CAST(CAST(%(rows)s AS text) AS json)) AS given (digest uuid, topic text, value text)
 ORDER BY digest
 """
 _DIGEST = "encode(uuid_send(digest), 'hex')"
 
 _RECEIVE = f"""
-INSERT INTO {{}} (digest, consumer, topic, event) {_GIVEN}
+INSERT INTO {{}} (digest, consumer, topic, event) {_GIVEN.format("value")}
 ON CONFLICT (digest) DO NOTHING RETURNING {_DIGEST}
 """
 
-# `previous` is there to be returned: before Postgres 18, RETURNING cannot see the old row.
+# Joins the batch's mark to the stored one, as `Mark.admit` would. `previous` is there to be returned: before
+# Postgres 18, RETURNING cannot see the old row.
 _RAISE = f"""
-INSERT INTO {{}} AS mark (digest, consumer, topic, position) {_GIVEN}
-ON CONFLICT (digest) DO UPDATE SET previous = mark.position, position = excluded.position, received_at = now()
-WHERE excluded.position > mark.position RETURNING {_DIGEST}, previous
+INSERT INTO {{}} AS mark (digest, consumer, topic, stamps) {_GIVEN.format("string_to_array(value, ' ')")}
+ON CONFLICT (digest) DO UPDATE SET previous = mark.stamps, received_at = now(), stamps = ARRAY(
+    SELECT DISTINCT stamp FROM unnest(mark.stamps || excluded.stamps) stamp WHERE NOT EXISTS (
+        SELECT FROM unnest(mark.stamps || excluded.stamps) later
+        WHERE later > stamp AND right(later, {TIME_WIDTH}) >= right(stamp, {TIME_WIDTH})
+    )
+) WHERE NOT mark.stamps @> excluded.stamps RETURNING {_DIGEST}, array_to_string(previous, ' ')
 """
 
 _EVICT = """
@@ -138,36 +143,23 @@ class Ledger:
         """
         accepted = [True] * len(records)
         keyless: dict[int, tuple[str, bytes]] = {}
-        keyed: dict[int, tuple[str, str]] = {}
-        highest: dict[str, tuple[str, str]] = {}
+        keyed: dict[int, tuple[str, Stamp]] = {}
         for index, record in enumerate(records):
-            position = record.headers.get("relayd-position")
-            if position is None or record.replayed:
+            if (stamp := stamp_of(record)) is None:
                 continue
-            if not (parts := _POSITION.fullmatch(position)):
-                raise InvalidRecord(
-                    f"The record at {record.place} has a relayd-position header that this version of relayd"
-                    " did not write. Upgrade the consumer, or use the inbox's default mode."
-                )
             if not isinstance(record.key, bytes | None):
                 raise UsageError("The high-water mode needs the key's bytes; remove the key deserialiser.")
-            if not record.key:  # Spread over the partitions, so in no order: these get a receipt each.
-                keyless[index] = record.topic, position
-                continue
-            digest = self._digest(record.topic, b"%b\0%d\0%b" % (parts[1], record.partition or 0, record.key))
-            keyed[index] = digest, position.decode()
-            highest[digest] = max(highest.get(digest, ("", "")), (record.topic, position.decode()))
+            if record.key:
+                scope = f"{stamp[:SOURCE_WIDTH]}\0{record.partition or 0}\0".encode() + record.key
+                keyed[index] = self._digest(record.topic, scope), stamp
+            else:  # Spread over the partitions, so in no order: these get a receipt each.
+                keyless[index] = record.topic, stamp.encode()
         yield from _check_format(self._schema, memo)
         for index, is_new in zip(keyless, (yield from self._receive(list(keyless.values()))), strict=True):
             accepted[index] = is_new
-        if keyed:
-            marks: dict[str, str] = dict(
-                map(tuple, (yield self._insert(_RAISE.format(self._marks), highest)))
-            )
-            for index, (digest, text) in keyed.items():
-                accepted[index] = digest in marks and text > marks[digest]
-                if accepted[index]:
-                    marks[digest] = text
+        before = yield from self._raise([(records[index].topic, *entry) for index, entry in keyed.items()])
+        for index, (digest, stamp) in keyed.items():
+            accepted[index] = digest in before and before[digest].admit(stamp)
         return accepted
 
     def evict(self, age: timedelta, limit: int | None, memo: Memo) -> Steps[int]:
@@ -192,6 +184,17 @@ class Ledger:
         }
         new = {row[0]: True for row in (yield self._insert(_RECEIVE.format(self._receipts), given))}
         return [new.pop(digest, False) for digest in digests]
+
+    def _raise(self, entries: Sequence[tuple[str, str, Stamp]]) -> Steps[dict[str, Mark]]:
+        """Takes each record's topic, digest and stamp. Returns the marks as they were, less some that cover all."""
+        if not entries:
+            return {}
+        marks = defaultdict[tuple[str, str], Mark](Mark)
+        for topic, digest, stamp in entries:
+            marks[topic, digest].admit(stamp)
+        given = {digest: (topic, " ".join(mark.stamps)) for (topic, digest), mark in marks.items()}
+        rows = yield self._insert(_RAISE.format(self._marks), given)
+        return {digest: Mark(previous.split()) for digest, previous in rows}
 
     def _insert(self, statement: str, given: dict[str, tuple[str, str]]) -> Statement:
         rows = [

@@ -3,9 +3,12 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from relayd.application.errors import UsageError
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 @dataclass(slots=True)
@@ -53,6 +56,12 @@ class Record:
     def replayed(self) -> bool:
         """Sent by `relayd replay` or `relayd verify --repair`, so perhaps old, or seen before."""
         return "relayd-replay" in self.headers
+
+    @property
+    def committed_at(self) -> datetime | None:
+        """When the event was committed, by the clock of its Postgres. None if the record has no position."""
+        time = self.headers.get("relayd-commit-time")
+        return None if time is None else _EPOCH + timedelta(microseconds=int(time))
 
     @property
     def place(self) -> str:

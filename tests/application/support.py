@@ -26,11 +26,33 @@ def wait_until_blocked(database, count=1):
     wait_until(lambda: database.value(query, [database.name]) == count, "a session to wait for a lock", 30)
 
 
-def message(id=None, *, topic="orders", partition=0, key=b"k", position=None, **headers):
-    headers |= {"id": id, "relayd-position": position}
+def message(id=None, *, topic="orders", partition=0, key=b"k", position=None, time=1000, **headers):
+    headers |= {"id": id, "relayd-position": position, "relayd-commit-time": position and time and str(time)}
     pairs = [(name, v.encode() if isinstance(v, str) else v) for name, v in headers.items() if v is not None]
     return Message(topic=topic, partition=partition, offset=0, key=key, value=b"{}", headers=pairs)
 
 
 def position(lsn, ordinal=0, *, generation=0xA, timeline=1):
     return f"{generation:016X}-{timeline:08X}-{lsn:016X}-{ordinal:016X}"
+
+
+def history_with_restores(chance, count):
+    """Each event's LSN, ordinal and commit time, in the order sent. Times wander, but a restore takes time."""
+    events, lsn, now = [], 0, 1000
+    while len(events) < count:
+        if chance.random() < 0.05:
+            lsn, now = chance.randint(0, lsn), now + 100
+        lsn, now = lsn + 1, now + 1
+        time = now - chance.randrange(20)
+        events += [(lsn, ordinal, time) for ordinal in range(chance.randint(1, 3))]
+    return events
+
+
+def redelivered(chance, events):
+    """As by a relay or a consumer that now and then goes back a little."""
+    delivered, at = [], 0
+    while at < len(events):
+        delivered.append(events[at])
+        at = max(0, at - chance.randrange(20)) if chance.random() < 0.05 else at + 1
+    assert len(delivered) > 1.2 * len(events)
+    return delivered

@@ -1,5 +1,6 @@
 """The examples of docs/outbox.md and docs/inbox.md, run as they stand."""
 
+import random
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,7 +8,7 @@ from types import SimpleNamespace
 import psycopg
 from confluent_kafka import Producer
 
-from tests.application.support import position
+from tests.application.support import history_with_restores, position, redelivered
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -57,5 +58,11 @@ def test_the_inbox_pages_sql(database):
     with database.connect(cursor_factory=psycopg.RawCursor) as conn:
         conn.execute(receipts + marks)
         assert [conn.execute(receive, ["c", "t", id]).rowcount for id in "aab"] == [1, 0, 1]
-        positions = [position(2), position(2), position(1), position(3), position(1, generation=1)]
-        assert [conn.execute(mark, ["c", "t", 0, b"k", p]).rowcount for p in positions] == [1, 0, 0, 1, 1]
+
+        def is_new(lsn, ordinal, time, **source):
+            return conn.execute(mark, ["c", "t", 0, b"k", position(lsn, ordinal, **source), time]).rowcount
+
+        chance = random.Random(8)
+        events = history_with_restores(chance, 300)
+        assert [event for event in redelivered(chance, events) if is_new(*event)] == events
+        assert is_new(*events[0], generation=1)

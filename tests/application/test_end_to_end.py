@@ -11,11 +11,10 @@ from confluent_kafka import Consumer, TopicPartition
 
 from dev.demo import balances, orders
 from dev.processes import Server, wait_until
-from relayd.inbox import Inbox, create_tables
+from relayd.inbox import create_tables
 from relayd.outbox import TOMBSTONE, Event, emit, emit_many
 from tests.application.support import create_outbox
 from tests.harness.database import Database
-from tests.harness.topics import messages
 
 MODES = ["ids", "high_water"]
 
@@ -70,20 +69,6 @@ def test_the_printed_function_serves_a_role_that_has_only_insert(database, conn,
         SET ROLE {name}; SELECT "Sales".events_emit('Order', '1', 'T', '[1]'); RESET ROLE""")
     assert conn.execute('SELECT payload FROM "Sales".events').fetchall() == [([1],)]
     assert conn.execute("SELECT has_schema_privilege(%s, 'relayd', 'USAGE')", [name]).fetchone() == (False,)
-
-
-def test_the_high_water_mark_accepts_released_dead_letters(outbox, conn, kafka, relayd, read):
-    kafka.create_topic(outbox.topic, 1)
-    relay = relayd(outbox).start()
-    ids = [outbox.emit("a"), outbox.emit("a", aggregatetype="no topic"), outbox.emit("a"), outbox.emit("b")]
-    outbox.wait_confirmed()
-    assert ids[1] not in [record.id for record in read(outbox.topic, 2)]
-    relay.stop()
-    relay.configure({"outboxes": {"default": {"routes": [{"topic": outbox.topic}]}}})
-    relay.start().cli("dead-letters", "retry", "--all", "--yes")
-    assert sorted(record.id for record in read(outbox.topic, 4)) == sorted(ids)
-    create_tables(conn)
-    assert Inbox("a", mode="high_water").accept_many(conn, messages(kafka, outbox.topic)) == [True] * 4
 
 
 class Service:

@@ -1,13 +1,20 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from aiokafka import ConsumerRecord
 
 from relayd.inbox import Inbox, InvalidRecord, NotInTransaction, Record, UsageError, create_tables
-from tests.application.support import Abort, message, position, wait_until_blocked
+from tests.application.support import (
+    Abort,
+    history_with_restores,
+    message,
+    position,
+    redelivered,
+    wait_until_blocked,
+)
 
 MODES = ["ids", "high_water"]
 
@@ -64,6 +71,9 @@ def test_mistakes_are_named(conn):
     assert Inbox("a").accept(conn, message("1"))
     with pytest.raises(InvalidRecord, match="relayd-position"):
         Inbox("a", mode="high_water").accept(conn, message(position="7"))
+    for time in ("-1", "1.5", "9" * 19):
+        with pytest.raises(InvalidRecord, match="relayd-commit-time"):
+            Inbox("a", mode="high_water").accept(conn, message(position=position(1), time=time))
     with pytest.raises(UsageError, match="create_tables"):
         Inbox("a", schema="elsewhere").accept(conn, message("1"))
     with pytest.raises(UsageError, match="needs an age"):
@@ -99,28 +109,48 @@ def test_the_high_water_mark_never_rejects_a_new_event(conn):
         "failover": message(position=position(50, timeline=3)),
         "back to an older timeline": message(position=position(50, timeline=1)),
         "restore, upgrade or another service": message(position=position(50, timeline=2, generation=1)),
+        "clock set back": message(position=position(101, timeline=2), time=900),
+        "disk snapshot restored": message(position=position(60, timeline=2), time=2000),
+        "later in that transaction": message(position=position(60, 1, timeline=2), time=2000),
+        "read the clock first, committed second": message(position=position(61, timeline=2), time=1999),
+        "restored again, the very same position": message(position=position(60, timeline=2), time=3000),
         "no key": message(position=position(9), key=None),
         "no key, overtaken": message(position=position(8), key=None),
+        "no key, position used again": message(position=position(8), key=None, time=2000),
         "empty key": message(position=position(7), key=b""),
         "empty key, overtaken": message(position=position(6), key=b""),
     }
     assert [why for why, record in new.items() if not inbox.accept(conn, record)] == []
     assert not any(inbox.accept_many(conn, [*new.values(), message(position=lower)]))
     backfill, repair = message("1"), message("1", **{"relayd-replay": "repair"})
-    assert all(inbox.accept_many(conn, [backfill, backfill, repair, repair]))
+    untimed = message(position=lower, time=None)
+    assert all(inbox.accept_many(conn, [backfill, repair, untimed] * 2))
     assert [Record.of(backfill).replayed, Record.of(repair).replayed] == [False, True]
+
+
+def test_a_record_tells_when_it_was_committed():
+    record = Record.of(message(position=position(1), time=1_798_761_600_000_001))
+    assert record.committed_at == datetime(2027, 1, 1, microsecond=1, tzinfo=UTC)
+    assert Record.of(message("1")).committed_at is None
+
+
+def test_a_mark_shrinks_once_a_restored_server_has_passed_its_old_position(conn):
+    sizes = []
+    for lsn, time in [(10, 1), (20, 2), (11, 3), (12, 4), (21, 5)]:
+        assert Inbox("a", mode="high_water").accept(conn, message(position=position(lsn), time=time))
+        sizes += conn.execute("SELECT cardinality(stamps) FROM relayd_inbox_marks").fetchone()
+    assert sizes == [1, 1, 2, 2, 1]
 
 
 @pytest.mark.core
 @pytest.mark.parametrize("mode", MODES)
 def test_any_redelivery_in_any_batches_accepts_each_event_once(conn, mode):
     chance = random.Random(8)
-    events = [numbered(n, key=chance.choice([b"a", b"b", b"c", None])) for n in range(300)]
-    delivered, at = [], 0
-    while at < len(events):
-        delivered.append(events[at])
-        at = max(0, at - chance.randrange(20)) if chance.random() < 0.05 else at + 1
-    assert len(delivered) > 400
+    events = [
+        message(f"e{n}", position=position(lsn, ordinal), time=time, key=chance.choice([b"a", b"b", None]))
+        for n, (lsn, ordinal, time) in enumerate(history_with_restores(chance, 1000))
+    ]
+    delivered = redelivered(chance, events)
     inbox, accepted = Inbox("a", mode=mode), []
     while delivered:
         size = chance.randint(1, 30)
@@ -143,6 +173,19 @@ def test_of_two_racing_consumers_exactly_one_commits_each_event(database, conn, 
                 finish()
             assert racing.result() == [rival_wins, True]
             rival.commit()
+
+
+def test_a_consumer_that_loses_a_race_across_a_restore_takes_only_what_is_new(database, conn):
+    inbox = Inbox("a", mode="high_water")
+    lost, first, second = (message(position=position(n), time=t) for n, t in [(9, 1), (5, 3), (6, 2)])
+    with database.connect(autocommit=False) as rival, ThreadPoolExecutor(1) as pool:
+        assert inbox.accept_many(conn, [lost, first]) == [True, True]
+        racing = pool.submit(inbox.accept_many, rival, [lost, first, second])
+        try:
+            wait_until_blocked(database)
+        finally:
+            conn.commit()
+        assert racing.result() == [False, False, True]
 
 
 def test_replicas_may_create_the_tables_at_once(database):

@@ -75,6 +75,7 @@ def accepting(lab):
             number = next(numbers)
             position = f"{1:016X}-{1:08X}-{number:016X}-{0:016X}"
             headers = [("id", str(uuid4()).encode()), ("relayd-position", position.encode())]
+            headers.append(("relayd-commit-time", b"%d" % (time.time_ns() // 1000)))
             key = b"%d" % (number % 10_000)
             messages.append(Message(topic="orders", partition=0, offset=number, key=key, headers=headers))
         started = time.perf_counter()
