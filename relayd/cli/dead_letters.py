@@ -32,8 +32,8 @@ Everything = Annotated[bool, typer.Option("--all", help="Every dead letter.")]
 
 @contextmanager
 def _store(config: Path | None) -> Iterator[tuple["Connection", str]]:
-    from relayd.operations.dead_letters import require_set_up
     from relayd.postgres.connection import connect
+    from relayd.postgres.schema import require_set_up
 
     settings = load(config, needs_kafka=False).postgres
     with closing(connect(settings)) as conn:

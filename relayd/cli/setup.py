@@ -26,6 +26,10 @@ def setup(
         list[str] | None,
         typer.Option(metavar="OUTBOX", help="Give up a recorded outbox, and any events of it not yet sent."),
     ] = None,
+    trust_partition: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TABLE", help="Let a partition that was attached with rows in it be pruned."),
+    ] = None,
 ) -> None:
     """Make the publication, the slot and the relayd schema. Safe to run again."""
     from relayd.operations import setup
@@ -39,6 +43,9 @@ def setup(
     record = setup.set_up(settings, create_table=create_table, adopt=adopt, forget=forget or [])
     sources = ", ".join(outbox.source for outbox in record.outboxes)
     print(printable(f"Slot {record.slot} is ready, with publication {record.publication}, for {sources}."))
+    if trust_partition:
+        trusted = setup.trust_partitions(settings, trust_partition)
+        print(printable(f"The rows of {', '.join(trusted)} now count as delivered."))
     if functions:
         setup.define(settings, functions.values())
         print(printable(f"Applications can call {', '.join(functions)}."))

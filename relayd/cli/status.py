@@ -47,7 +47,7 @@ def status(
         print_json(found)
     else:
         print(_text(found))
-    if found.faults:
+    if found.faults or found.halt:
         raise typer.Exit(1)
 
 
@@ -104,6 +104,8 @@ def _lines(found: "Status") -> Iterator[tuple[str, str]]:
     yield "Dead letters", letters
     if found.pending:
         yield "Pending", found.pending
+    if halt := found.halt:
+        yield "Halted", f"since {halt.since:%Y-%m-%d %H:%M:%SZ}, {halt.reason}: {halt.message}"
     for fault in found.faults:
         yield "Fault", f"{fault.reason}: {fault.message}"
 

@@ -126,10 +126,9 @@ class Monitor:
         metrics.postgres_up = isinstance(latest, Observation)
         if isinstance(latest, Failure):
             return
-        flushed, slot = latest.catalog.server.flushed_lsn, latest.catalog.slot
-        metrics.slot_lag = slot and max(flushed - slot.confirmed_lsn, 0)
-        metrics.slot_retained = slot and slot.restart_lsn and max(flushed - slot.restart_lsn, 0)
-        metrics.slot_safe_bytes = slot and slot.safe_wal_size
+        catalog = latest.catalog
+        metrics.slot_lag, metrics.slot_retained = catalog.lag_bytes, catalog.retained_bytes
+        metrics.slot_safe_bytes = catalog.slot and catalog.slot.safe_wal_size
 
 
 class LetterCounter:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from relayd.core.cursor import Cursor
 from relayd.core.dispatch import Dispatcher
 from relayd.core.faults import Transient
-from relayd.core.lsn import format_lsn, parse_lsn
+from relayd.core.lsn import parse_lsn
 from relayd.core.mark import CursorRecord, resume_from
 from relayd.core.pacing import Pacer
 from relayd.core.reader import Origin, Reader
@@ -31,6 +31,7 @@ from relayd.kafka.topics import Cluster
 from relayd.operations.resuming import confirmed_position, require_same_cluster, resume_point, stored_cursor
 from relayd.postgres.connection import Connection
 from relayd.postgres.dead_letters import Store, take_over
+from relayd.postgres.existing_rows import start_streams
 from relayd.postgres.history import note_routes
 from relayd.postgres.holder import Holder
 from relayd.postgres.schema import SlotRecord, read_record, update_slot
@@ -106,9 +107,7 @@ def open_session(
 
         intake, jobs = None, list[Job]([releaser])
         if streaming:
-            record = _start_backfilled_streams(
-                conn, record, max(confirmed_lsn, resume.lsn, resume.commit_lsn + 1)
-            )
+            record = start_streams(conn, record, max(confirmed_lsn, resume.lsn, resume.commit_lsn + 1))
             reader = Reader(
                 dispatcher, *_sources(record), record.generation, identity.history, resume, confirmed_lsn
             )
@@ -143,15 +142,6 @@ def open_session(
             intake,
             jobs=jobs,
         )
-
-
-def _start_backfilled_streams(conn: Connection, record: SlotRecord, lsn: int) -> SlotRecord:
-    """Commits from `lsn` on are the stream's to send, and earlier ones the backfill's."""
-    query = "UPDATE relayd.outboxes SET start_lsn = %s WHERE slot = %s AND backfill AND start_lsn = '0/0'"
-    if not any(outbox.backfill for outbox in record.outboxes):
-        return record
-    conn.execute(query, [format_lsn(lsn), record.slot])
-    return read_record(conn, record.slot) or record
 
 
 def _sources(record: SlotRecord) -> tuple[dict[int, Origin], dict[bytes, str]]:

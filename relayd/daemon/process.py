@@ -13,6 +13,7 @@ import structlog
 
 from relayd.core.faults import ConfigError, NeedsOperator
 from relayd.daemon.monitor import KafkaMonitor, Monitor, Observation
+from relayd.daemon.notices import Notices
 from relayd.daemon.pruner import Pruner
 from relayd.daemon.state import Routes, State
 from relayd.daemon.supervisor import Supervisor
@@ -74,6 +75,7 @@ class Daemon:
         gc.set_threshold(20_000)  # the loop makes no cycles
         self._spawn("monitor", self._monitor.run)
         self._spawn("kafka monitor", kafka.run)
+        self._spawn("notices", Notices(state, self._monitor).run)
         self._spawn("pruner", Pruner(state, self._monitor).run)
         self._spawn("relay", Supervisor(state, self._monitor, kafka).run)
 

@@ -46,6 +46,7 @@ class State:
         self.stopping = threading.Event()
         self.renew = False  # the session should drain, and a new one start
         self.role = "starting"  # then streaming, standing by, or reconnecting
+        self.fault: NeedsOperator | None = None  # for which it is halted
         self.was_ready = False  # from then on, a fault halts the relay and does not end it
         self.turned_at: float | None = None  # when the loop last turned, while there is a session
         self.relay_id: str | None = None  # of the database that this process serves
@@ -79,4 +80,4 @@ class State:
             log.error("halted", reason=reason, detail=str(fault))
         elif self.metrics.halted and not fault:
             log.info("resumed", reason=self.metrics.halted)
-        self.metrics.halted = reason
+        self.fault, self.metrics.halted = fault, reason

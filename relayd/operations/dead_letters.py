@@ -5,25 +5,15 @@ from collections.abc import Mapping
 
 import psycopg
 
-from relayd.core.faults import ConfigError, NeedsOperator
+from relayd.core.faults import ConfigError
 from relayd.core.near_miss import suggestion
 from relayd.postgres import letter_queries
 from relayd.postgres.catalog import read_server
 from relayd.postgres.connection import Connection
 from relayd.postgres.letter_queries import Selection
-from relayd.postgres.schema import read_record
 
 NO_RELAY = 6.0  # seconds; a halted relay takes the slot only now and then, to serve releases
 NO_PROGRESS = 60.0
-
-
-def require_set_up(conn: Connection, slot: str) -> None:
-    if read_record(conn, slot) is None:
-        raise NeedsOperator(
-            "not_set_up",
-            f"Database {conn.info.dbname} has no record of slot {slot}. Check postgres.dsn and postgres.slot, "
-            "or run `relayd setup`.",
-        )
 
 
 def parse_changes(

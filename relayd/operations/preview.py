@@ -18,6 +18,7 @@ from relayd.operations import preview_rows
 from relayd.operations.preview_rows import Rows
 from relayd.postgres.catalog import Table, read_table
 from relayd.postgres.connection import Connection, connect
+from relayd.postgres.rows import Ordered
 from relayd.settings.addresses import names_a_database
 from relayd.settings.model import Settings
 
@@ -52,14 +53,9 @@ class Preview:
             raise ConfigError(["Messages are in no table. Put some in a JSON file, and pass it with --file."])
         with closing(connect(self.settings.postgres)) as conn:
             for name in names:
-                table, order_by = self._table(conn, name), self.settings.outboxes[name].order_by
-                columns = [column.name for column in table.layout] + table.generated
-                if order_by is not None and order_by not in columns:
-                    problem = f"the table has no column {order_by!r}; {suggestion(order_by, columns)}"
-                    raise ConfigError([f"outboxes.{name}.order_by: {problem}"])
-                if order_by is None and "seq" in columns:  # as in the table that setup makes
-                    order_by = "seq"
-                rows = preview_rows.from_table(conn, table, where, order_by, limit)
+                table = self._table(conn, name)
+                ordered = Ordered.of(conn, name, self.settings.outboxes[name], table, needed=False)
+                rows = preview_rows.from_table(conn, ordered, where, limit)
                 self._add(name, rows, check=True)
                 if not rows.rows:
                     found = "no row that matches" if where else "no rows"

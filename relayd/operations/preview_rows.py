@@ -18,6 +18,7 @@ from relayd.core.routing import MESSAGE_LAYOUT
 from relayd.core.unroutable import Unroutable
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection, describe
+from relayd.postgres.rows import Ordered
 
 MAX_FILE_BYTES = 64 * 2**20
 
@@ -100,12 +101,13 @@ def as_stored(conn: Connection, table: Table, objects: Sequence[bytes], path: Pa
     return _select(conn, table, source, str(path))
 
 
-def from_table(conn: Connection, table: Table, where: str | None, order_by: str | None, limit: int) -> Rows:
+def from_table(conn: Connection, ordered: Ordered, where: str | None, limit: int) -> Rows:
     """The newest rows, oldest first, if there is a column to tell them by."""
+    table, order_by = ordered
     source = sql.SQL("{} WHERE ({}\n) {} LIMIT {}").format(
         _verbatim(table.name),
         _verbatim(where or "true"),
-        sql.SQL("ORDER BY {} DESC").format(sql.Identifier(order_by)) if order_by else sql.SQL(""),
+        _verbatim(f"ORDER BY {order_by} DESC" if order_by else ""),
         limit,
     )
     layout, rows = _select(conn, table, source, "--where" if where else table.name)

@@ -2,7 +2,8 @@
 
 The rule: a row may go only if it was seen committed, the end of the log was noted after that, and the slot has
 since been confirmed past that position. Its event is then in Kafka, or stored whole as a dead letter. Age says
-nothing about delivery, since a row may commit long after its timestamp.
+nothing about delivery, since a row may commit long after its timestamp. Nor does the slot say anything
+of rows that came with an attached table, so only partitions that postgres/attachments.py trusts are touched.
 
 Seeing, noting and deleting share one connection, so no position is carried over a crash or a failover. A slot that
 moves back afterwards does no harm: it sends again from the log, and not from the table.
@@ -18,9 +19,10 @@ import structlog
 from psycopg import sql
 
 from relayd.core import type_oids
+from relayd.postgres.attachments import read_attachments
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection, connect
-from relayd.postgres.schema import SlotRecord
+from relayd.postgres.schema import OutboxRecord, SlotRecord
 from relayd.settings.model import Settings
 from relayd.telemetry.metrics import Metrics
 
@@ -83,17 +85,17 @@ class Sweep:
         self,
         conn: Connection,
         settings: Settings,
-        name: str,
+        recorded: OutboxRecord,
         table: Table,
         metrics: Metrics,
         allowed: Callable[[Connection], bool],
     ) -> None:
-        outbox = settings.outboxes[name]
+        outbox = settings.outboxes[recorded.name]
         assert outbox.retention is not None
         self.search_seconds = 0.0
         self.unfinished = False
         self._conn, self._postgres, self._table = conn, settings.postgres, table
-        self._metrics, self._allowed = metrics, allowed
+        self._recorded, self._metrics, self._allowed = recorded, metrics, allowed
         self._column = outbox.retention.column
         type_oid = next(column.type_oid for column in table.layout if column.name == self._column)
         self._type, cutoff = _CUTOFFS[type_oid]
@@ -107,25 +109,36 @@ class Sweep:
 
     def run(self) -> None:
         partitions = droppable_partitions(self._conn, self._table, self._column)
-        self._delete_rows([oid for partition in partitions for oid in partition.members])
+        trusted = self._trusted()
+        whole = {oid for partition in partitions for oid in partition.members}
+        self._delete_rows({oid: identity for oid, identity in trusted.items() if oid not in whole})
+        is_old = f"SELECT %s::{self._type} <= %s::{self._type}".encode()
         for partition in partitions:
-            is_old = f"SELECT %s::{self._type} <= %s::{self._type}".encode()
-            if self._conn.one(is_old, [partition.upper_bound, self._cutoff])[0]:
+            (old,) = self._conn.one(is_old, [partition.upper_bound, self._cutoff])
+            if old and trusted.keys() >= set(partition.members):
                 self._drop(partition)
 
-    def _delete_rows(self, spared: list[int]) -> None:
+    def _trusted(self) -> dict[int, str]:
+        """The tables whose rows all came through the stream, each with the identity of its attachment."""
+        found = read_attachments(self._conn, self._table)
+        spared = {oid for each in found if not each.trusted_by(self._recorded) for oid in each.members}
+        return {self._table.oid: ""} | {each.oid: each.identity for each in found if each.oid not in spared}
+
+    def _delete_rows(self, tables: dict[int, str]) -> None:
         conn, table = self._conn, self._table.name
+        eligible = f"{self._is_old} AND tableoid = ANY ({sql.quote(list(tables))}::oid[])"
         started, seen = time.monotonic(), 0
         # A held cursor is filled at once, so no snapshot or lock outlasts the search.
         with conn.cursor("old_rows", withhold=True) as batches:
             batches.execute(
                 f"""SELECT count(*), array_agg(ctid)::text, array_agg(xmin)::text
                     FROM (SELECT ctid, xmin, (row_number() OVER () - 1) / {BATCH} AS batch FROM {table}
-                          WHERE {self._is_old} AND tableoid <> ALL ({sql.quote(spared)}::oid[])
-                          LIMIT {MOST_ROWS}) found
+                          WHERE {eligible} LIMIT {MOST_ROWS}) found
                     GROUP BY batch ORDER BY batch""".encode()
             )
             self.search_seconds = time.monotonic() - started
+            if not tables.items() <= self._trusted().items():
+                raise Interrupted  # one was detached meanwhile, and may have come back with other rows
             while batch := batches.fetchone():
                 if not seen:
                     self._await_slot(conn)
@@ -133,11 +146,11 @@ class Sweep:
                 seen += count
                 started = time.monotonic()
                 with suppress(psycopg.errors.LockNotAvailable):  # they are found again next time
-                    self._metrics.rows_pruned += self._delete(places, writers)
+                    self._metrics.rows_pruned += self._delete(places, writers, eligible)
                 time.sleep(time.monotonic() - started)
         self.unfinished = seen == MOST_ROWS
 
-    def _delete(self, places: str, writers: str) -> int:
+    def _delete(self, places: str, writers: str, eligible: str) -> int:
         """A place can be reused, but only by a row of another transaction."""
         self._require_allowed(self._conn)
         with self._conn.transaction():
@@ -145,7 +158,7 @@ class Sweep:
             self._conn.execute("SET LOCAL enable_seqscan = off")
             return self._conn.execute(
                 f"""DELETE FROM {self._table.name} WHERE ctid = ANY ({sql.quote(places)}::tid[])
-                    AND xmin = ANY ({sql.quote(writers)}::xid[]) AND ({self._is_old}) IS TRUE""".encode(),
+                    AND xmin = ANY ({sql.quote(writers)}::xid[]) AND ({eligible}) IS TRUE""".encode(),
                 prepare=False,
             ).rowcount
 
@@ -163,6 +176,8 @@ class Sweep:
                 self._await_slot(watcher, LONGEST_FREEZE)
                 if partition not in droppable_partitions(conn, self._table, self._column):
                     return  # it was detached, or swapped for another
+                if not self._trusted().keys() >= set(partition.members):
+                    return  # it was attached again
                 conn.execute(f"DROP TABLE {partition.name}".encode())
                 self._metrics.partitions_pruned += 1
                 log.info("partition dropped", partition=partition.name)

@@ -23,18 +23,17 @@ from relayd.kafka.publisher import TransactionalPublisher
 from relayd.kafka.topics import LARGEST_REQUEST, Cluster
 from relayd.operations.choice import Choice
 from relayd.operations.comparison import Comparison
-from relayd.operations.dead_letters import require_set_up
 from relayd.operations.expectation import Loss
 from relayd.operations.resuming import require_same_cluster, resume_point, stored_cursor
 from relayd.operations.survey import Findings, Survey, chosen_events
 from relayd.operations.verify import Agree, Report
-from relayd.postgres import history, integrity, provision, resends, skipped
+from relayd.postgres import attachments, history, integrity, provision, resends, skipped
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, connect
 from relayd.postgres.dead_letters import Store
 from relayd.postgres.holder import Holder
 from relayd.postgres.rows import Ordered, connect_for_reading, quoted
-from relayd.postgres.schema import SlotRecord, read_record, update_outbox, update_slot
+from relayd.postgres.schema import SlotRecord, read_record, require_set_up, update_outbox, update_slot
 from relayd.settings.model import Settings
 
 log = structlog.get_logger()
@@ -270,7 +269,7 @@ class _Run:
                 name = quoted(settings.postgres.publication)
                 provision.run_or_explain(conn, [f"ALTER PUBLICATION {name} SET (publish = 'insert')"])
             provision.run_or_explain(
-                conn, provision.setup_statements(conn, settings, read_catalog(conn, settings))
+                conn, provision.needs_of(conn, settings, read_catalog(conn, settings)).statements
             )
         return found is None or (
             record.made_publication and record.publication == settings.postgres.publication
@@ -345,6 +344,8 @@ class _Run:
                 messages = {"source": settings.outboxes[outbox.name].messages, "table_oid": None}
                 source = provision.table_identity(table) if table else messages
                 update_outbox(conn, slot, outbox.name, backfill=False, start_lsn="0/0", **source)
+                if table:
+                    attachments.carry_over(conn, slot, outbox, table)
             for name in self._renumbered:
                 skipped.forget(conn, slot, name)
             history.note_routes(conn, settings)
@@ -360,6 +361,7 @@ class _Run:
                 delivery="at_least_once",  # until a holder has written a cursor for the new slot
                 mark=None,
                 gap=None,
+                halt=None,
                 **provision.publication_identity(catalog),
             )
 

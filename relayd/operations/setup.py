@@ -6,8 +6,8 @@ from contextlib import closing
 import structlog
 
 from relayd.core.faults import ConfigError, NeedsOperator
-from relayd.postgres import emit_function, provision
-from relayd.postgres.catalog import read_catalog
+from relayd.postgres import attachments, emit_function, provision
+from relayd.postgres.catalog import read_catalog, read_table
 from relayd.postgres.connection import connect
 from relayd.postgres.holder import Holder
 from relayd.postgres.integrity import require_intact, require_mappable, table_faults
@@ -29,7 +29,7 @@ def sql_for_dba(settings: Settings, *, create_table: bool) -> list[str]:
             "FROM pg_roles WHERE rolname = current_user"
         )
         grant = [] if may_stream else [f"ALTER ROLE {role} REPLICATION"]
-        return grant + provision.setup_statements(conn, settings, catalog)
+        return grant + provision.needs_of(conn, settings, catalog).statements
 
 
 def emit_functions(settings: Settings, *, create_table: bool) -> dict[str, str]:
@@ -69,6 +69,27 @@ def emit_functions(settings: Settings, *, create_table: bool) -> dict[str, str]:
 def define(settings: Settings, functions: Collection[str]) -> None:
     with closing(connect(settings.postgres)) as conn, conn.transaction():
         provision.run_or_explain(conn, list(functions))
+
+
+def trust_partitions(settings: Settings, names: Collection[str]) -> list[str]:
+    """Take the operator's word that these hold no rows that are still to be sent. Returns their full names."""
+    with closing(connect(settings.postgres)) as conn, conn.transaction():
+        found = {
+            each.oid: (outbox, each)
+            for outbox, table in read_catalog(conn, settings).tables.items()
+            if table
+            for each in attachments.read_attachments(conn, table)
+        }
+        trusted = []
+        for name in names:
+            partition = read_table(conn, name, where="--trust-partition")
+            if partition is None or partition.oid not in found:
+                problem = f"{name} is not a partition of an outbox. `relayd check` lists those in doubt."
+                raise ConfigError([f"--trust-partition: {problem}"])
+            outbox, attachment = found[partition.oid]
+            attachments.trust(conn, settings.postgres.slot, outbox, [attachment])
+            trusted.append(attachment.name)
+        return trusted
 
 
 def set_up(settings: Settings, *, create_table: bool, adopt: bool, forget: Collection[str]) -> SlotRecord:

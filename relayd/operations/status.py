@@ -7,14 +7,13 @@ from datetime import datetime
 import msgspec
 
 from relayd.core.lsn import format_lsn
-from relayd.operations.dead_letters import require_set_up
 from relayd.operations.prune import paused_by
 from relayd.postgres import integrity
 from relayd.postgres.catalog import read_catalog
 from relayd.postgres.connection import Connection
 from relayd.postgres.headroom import Headroom
 from relayd.postgres.letter_queries import summarize
-from relayd.postgres.schema import read_record
+from relayd.postgres.schema import Halt, require_set_up
 from relayd.settings.model import Settings
 
 
@@ -51,13 +50,12 @@ class Status(msgspec.Struct, kw_only=True):
     oldest_dead_letter_age_seconds: float | None
     pending: str | None  # what has to be dealt with ahead of the stream
     faults: list[Fault]
+    halt: Halt | None  # as a relay reported it, for a cause that Postgres does not show
 
 
 def read_status(conn: Connection, settings: Settings, headroom: Headroom) -> Status:
     name = settings.postgres.slot
-    require_set_up(conn, name)
-    record, catalog = read_record(conn, name), read_catalog(conn, settings)
-    assert record is not None
+    record, catalog = require_set_up(conn, name), read_catalog(conn, settings)
     server, slot, letters = catalog.server, catalog.slot, summarize(conn, name)
     left = headroom.measure(conn, catalog)
     holder = conn.execute(
@@ -81,10 +79,10 @@ def read_status(conn: Connection, settings: Settings, headroom: Headroom) -> Sta
         and round(time.time() - letters.oldest_commit, 1),
         pending=paused_by(record),
         faults=[Fault(fault.reason, str(fault)) for fault in integrity.faults(settings, record, catalog)],
+        halt=record.halt,
     )
     if slot and not slot.invalid:
         status.confirmed_lsn = format_lsn(slot.confirmed_lsn)
-        status.lag_bytes = max(server.flushed_lsn - slot.confirmed_lsn, 0)
-        status.retained_bytes = max(server.flushed_lsn - slot.restart_lsn, 0)
+        status.lag_bytes, status.retained_bytes = catalog.lag_bytes, catalog.retained_bytes
         status.safe_bytes = slot.safe_wal_size
     return status

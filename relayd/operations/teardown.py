@@ -19,7 +19,7 @@ from relayd.kafka.topics import TIMEOUT, Cluster
 from relayd.postgres import emit_function, integrity
 from relayd.postgres.catalog import lock_key, read_catalog, read_slot
 from relayd.postgres.connection import Connection, describe
-from relayd.postgres.schema import SlotRecord, lock_schema, read_record, update_slot
+from relayd.postgres.schema import SlotRecord, lock_schema, own_tables, read_record, update_slot
 from relayd.settings.model import Settings
 
 BEGUN = "teardown: A teardown of this slot was begun. Run `relayd teardown` again to finish it."
@@ -200,7 +200,7 @@ class Teardown:
 
     def _memory(self) -> Iterator[Step]:
         """Nothing cascades: the outbox itself may be in this schema, and a user's view may depend on it."""
-        conn, slot, tables = self._conn, self._record.slot, integrity.own_tables()[::-1]
+        conn, slot, tables = self._conn, self._record.slot, own_tables()[::-1]
         deletions = [
             f"DELETE FROM relayd.{t} WHERE slot = {sql.quote(slot)}" for t in tables if t != "format"
         ]

@@ -10,13 +10,12 @@ from relayd.core.faults import ConfigError, NeedsOperator
 from relayd.core.key_history import Event, Expected
 from relayd.core.topic_names import topic_fault
 from relayd.operations.choice import Choice
-from relayd.operations.dead_letters import require_set_up
 from relayd.operations.survey import Finding, Findings, Survey, chosen_events
 from relayd.postgres import integrity, resends
 from relayd.postgres.catalog import read_catalog
 from relayd.postgres.connection import Connection, connect
 from relayd.postgres.rows import connect_for_reading
-from relayd.postgres.schema import read_record
+from relayd.postgres.schema import read_record, require_set_up
 from relayd.settings.model import Settings
 
 OBSTACLES = {

@@ -62,6 +62,18 @@ class Catalog(NamedTuple):
     publication: Publication | None
     tables: dict[str, Table | None]  # by outbox; none for an outbox of messages
 
+    @property
+    def lag_bytes(self) -> int | None:
+        """The WAL that is not yet confirmed."""
+        return None if self.slot is None else max(self.server.flushed_lsn - self.slot.confirmed_lsn, 0)
+
+    @property
+    def retained_bytes(self) -> int | None:
+        """The WAL that Postgres keeps for the slot: none once it has removed what the slot needs."""
+        if self.slot is None:
+            return None
+        return self.slot.restart_lsn and max(self.server.flushed_lsn - self.slot.restart_lsn, 0)
+
 
 def lock_key(slot: str) -> tuple[int, int]:
     """The advisory lock whose holder may stream from the slot, and change what belongs to it."""

@@ -10,14 +10,25 @@ from operator import itemgetter
 
 from relayd.core.faults import Transient
 from relayd.core.layout import Layout, Row
+from relayd.core.lsn import format_lsn
 from relayd.core.progress import Digests, Progress
 from relayd.postgres.backlog import unconfirmed_rows
 from relayd.postgres.catalog import read_table
+from relayd.postgres.connection import Connection
 from relayd.postgres.holder import Holder
 from relayd.postgres.rows import Ordered, connect_for_reading, identity_columns, literal, lock, pages, quoted
-from relayd.postgres.schema import OutboxRecord, SlotRecord
+from relayd.postgres.schema import OutboxRecord, SlotRecord, read_record
 from relayd.postgres.skipped import skipped_rows
 from relayd.settings.model import Settings
+
+
+def start_streams(conn: Connection, record: SlotRecord, lsn: int) -> SlotRecord:
+    """Commits from `lsn` on are the stream's to send, and earlier ones the backfill's."""
+    if not any(outbox.backfill for outbox in record.outboxes):
+        return record
+    query = "UPDATE relayd.outboxes SET start_lsn = %s WHERE slot = %s AND backfill AND start_lsn = '0/0'"
+    conn.execute(query, [format_lsn(lsn), record.slot])
+    return read_record(conn, record.slot) or record
 
 
 def existing_rows(

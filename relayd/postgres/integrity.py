@@ -12,13 +12,8 @@ from relayd.core.faults import ConfigError, NeedsOperator
 from relayd.core.mark import RECOVER
 from relayd.postgres.catalog import Catalog, Table
 from relayd.postgres.connection import stream_name
-from relayd.postgres.schema import TABLES, OutboxRecord, SlotRecord
+from relayd.postgres.schema import OutboxRecord, SlotRecord
 from relayd.settings.model import Settings
-
-
-def own_tables() -> list[str]:
-    """relayd's tables in its schema, oldest first. Others may have put theirs there too."""
-    return re.findall(r"CREATE TABLE relayd\.(\w+)", TABLES)
 
 
 def require_intact(settings: Settings, record: SlotRecord | None, catalog: Catalog) -> None:

@@ -9,13 +9,14 @@ from that moment a missing slot is a lost one.
 import secrets
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 
 import psycopg
 import structlog
 from psycopg import sql
 
 from relayd.core.faults import ConfigError, NeedsOperator
-from relayd.postgres import schema, skipped
+from relayd.postgres import attachments, schema, skipped
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, describe
 from relayd.postgres.holder import Holder
@@ -129,7 +130,7 @@ def _join(
         check_backfills(conn, settings, catalog, joining)
         if not adopting:  # spare the database any change if the answer is plain already
             judge_rows(conn, settings, catalog, joining, quick=True)
-        run_or_explain(conn, setup_statements(conn, settings, catalog))
+        run_or_explain(conn, needs_of(conn, settings, catalog).statements)
         if not schema.schema_state(conn).has_tables:
             conn.execute(schema.TABLES)
         catalog = read_catalog(conn, settings)
@@ -167,6 +168,7 @@ def _join(
             )
             if table:
                 _remember_skipped(conn, settings, name, table, adopting=adopting)
+                attachments.trust(conn, slot, name, attachments.read_attachments(conn, table))
     if cut:
         if record is None:
             holder.keep(cut)
@@ -248,38 +250,52 @@ def judge_rows(
         )
 
 
-def setup_statements(conn: Connection, settings: Settings, catalog: Catalog) -> list[str]:
-    """What set-up still needs that takes more rights than streaming does."""
-    role = conn.one("SELECT quote_ident(current_user)")[0]
+@dataclass
+class Needs:
+    """The statements that set-up still needs and that take more rights than streaming does, by the right."""
+
+    tables: list[str] = field(default_factory=list)  # CREATE in the table's schema
+    objects: list[str] = field(default_factory=list)  # CREATE in the database
+    alterations: list[str] = field(
+        default_factory=list
+    )  # owning the publication, and any table that joins it
+    grants: list[str] = field(default_factory=list)  # owning the table
+
+    @property
+    def statements(self) -> list[str]:
+        return self.tables + self.objects + self.alterations + self.grants
+
+
+def needs_of(conn: Connection, settings: Settings, catalog: Catalog) -> Needs:
+    needs, role = Needs(), conn.one("SELECT quote_ident(current_user)")[0]
     publication = sql.Identifier(settings.postgres.publication).as_string()
-    tables = {name: table or _to_be_made(conn, settings, name) for name, table in catalog.tables.items()}
-    statements = [_OUTBOX_TABLE.format(t) for t in tables.values() if isinstance(t, str)]
     if not schema.schema_state(conn).has_schema:
-        statements.append(f"CREATE SCHEMA relayd AUTHORIZATION {role}")
+        needs.objects.append(f"CREATE SCHEMA relayd AUTHORIZATION {role}")
     if catalog.publication is None:
         # Inserts only: publishing updates or deletes would make them fail on a table with no primary key.
         options = "publish = 'insert', publish_via_partition_root = true"
-        statements.append(f"CREATE PUBLICATION {publication} WITH ({options})")
+        needs.objects.append(f"CREATE PUBLICATION {publication} WITH ({options})")
     elif not catalog.publication.inserts:
         raise NeedsOperator(
             "publication_changed",
             f"Publication {publication} does not publish inserts. Set postgres.publication to another name.",
         )
     elif not catalog.publication.via_root and any(t and t.kind == "p" for t in catalog.tables.values()):
-        statements.append(f"ALTER PUBLICATION {publication} SET (publish_via_partition_root = true)")
-    for table in tables.values():
-        if isinstance(table, str) or table.membership is None:
-            name = table if isinstance(table, str) else table.name
-            statements.append(f"ALTER PUBLICATION {publication} ADD TABLE {name}")
-            if isinstance(table, str) or not conn.one("SELECT has_table_privilege(%s, 'SELECT')", [name])[0]:
-                statements.append(f"GRANT SELECT ON {name} TO {role}")
-    for outbox, table in tables.items():
-        name = table if isinstance(table, str) else table.name
-        if settings.outboxes[outbox].retention and (
-            isinstance(table, str) or not conn.one("SELECT has_table_privilege(%s, 'DELETE')", [name])[0]
-        ):
-            statements.append(f"GRANT DELETE ON {name} TO {role}")
-    return statements
+        needs.alterations.append(f"ALTER PUBLICATION {publication} SET (publish_via_partition_root = true)")
+    for outbox, table in catalog.tables.items():
+        name = table.name if table else _to_be_made(conn, settings, outbox)
+        rights = []
+        if table is None:
+            needs.tables.append(_OUTBOX_TABLE.format(name))
+        if table is None or table.membership is None:
+            needs.alterations.append(f"ALTER PUBLICATION {publication} ADD TABLE {name}")
+            rights.append("SELECT")
+        if settings.outboxes[outbox].retention:
+            rights.append("DELETE")
+        for right in rights:
+            if table is None or not conn.one("SELECT has_table_privilege(%s, %s)", [name, right])[0]:
+                needs.grants.append(f"GRANT {right} ON {name} TO {role}")
+    return needs
 
 
 def _to_be_made(conn: Connection, settings: Settings, name: str) -> str:
@@ -291,8 +307,8 @@ def create_tables(conn: Connection, settings: Settings) -> None:
     """Make each outbox table that does not exist."""
     catalog = read_catalog(conn, settings)
     with conn.transaction():
-        statements = setup_statements(conn, settings, catalog)
-        run_or_explain(conn, [s for s in statements if s.startswith("CREATE TABLE")], statements)
+        needs = needs_of(conn, settings, catalog)
+        run_or_explain(conn, needs.tables, needs.statements)
 
 
 def run_or_explain(conn: Connection, statements: list[str], for_dba: list[str] | None = None) -> None:

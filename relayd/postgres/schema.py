@@ -1,6 +1,8 @@
 """The `relayd` schema: what relayd remembers, by slot."""
 
+import re
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import msgspec
@@ -31,6 +33,7 @@ CREATE TABLE relayd.slots (
     delivery text NOT NULL DEFAULT 'at_least_once',  -- exactly_once only while Kafka has a current cursor
     epoch bigint NOT NULL DEFAULT 0,   -- rises at each takeover; shuts the last holder out
     gap text,                          -- a fault that could not be seen again after a restart
+    halt jsonb,                        -- why the relay last halted, until one streams again
     mark jsonb,                        -- how far the stream had got at the last stop or new dead letter
     last_letter bigint NOT NULL DEFAULT 0,  -- later dead letters are provisional
     revision bigint NOT NULL DEFAULT 0,     -- rises with each write of dead letters
@@ -45,6 +48,7 @@ CREATE TABLE relayd.outboxes (
     table_oid oid,
     membership oid,                    -- in pg_publication_rel; 0 in a publication for all tables; NULL after a lapse
     partitions oid[] NOT NULL DEFAULT '{{}}',  -- when it joined; an adopted slot's backlog may name them
+    attachments jsonb NOT NULL DEFAULT '{{}}',  -- the partitions that hold no unrelayed rows: identity to name
     backfill boolean NOT NULL DEFAULT false,  -- its existing rows are still to be published
     start_lsn pg_lsn NOT NULL DEFAULT '0/0',  -- earlier commits were read from the table, not the stream
     joined_at timestamptz NOT NULL DEFAULT now(),
@@ -154,10 +158,17 @@ class OutboxRecord(msgspec.Struct, frozen=True):
     table_oid: int | None
     membership: int | None
     partitions: list[int]
+    attachments: dict[str, str]
     backfill: bool
     start_lsn: str
     joined_at: str
     skipped_by: list[str]
+
+
+class Halt(msgspec.Struct, frozen=True):
+    reason: str
+    message: str
+    since: datetime
 
 
 class SlotRecord(msgspec.Struct, frozen=True):
@@ -174,6 +185,7 @@ class SlotRecord(msgspec.Struct, frozen=True):
     delivery: str
     epoch: int
     gap: str | None
+    halt: Halt | None
     mark: Mark | None
     last_letter: int
     revision: int
@@ -186,6 +198,11 @@ class SlotRecord(msgspec.Struct, frozen=True):
 class SchemaState(NamedTuple):
     has_schema: bool
     has_tables: bool
+
+
+def own_tables() -> list[str]:
+    """relayd's tables in its schema, oldest first. Others may have put theirs there too."""
+    return re.findall(r"CREATE TABLE relayd\.(\w+)", TABLES)
 
 
 def lock_schema(conn: Connection) -> None:
@@ -221,6 +238,16 @@ def read_record(conn: Connection, slot: str) -> SlotRecord | None:
     return msgspec.convert(row[0], SlotRecord, strict=False) if row else None
 
 
+def require_set_up(conn: Connection, slot: str) -> SlotRecord:
+    if (record := read_record(conn, slot)) is None:
+        raise NeedsOperator(
+            "not_set_up",
+            f"Database {conn.info.dbname} has no record of slot {slot}. Check postgres.dsn and postgres.slot, "
+            "or run `relayd setup`.",
+        )
+    return record
+
+
 def insert(conn: Connection, table: str, values: Mapping[str, Any]) -> None:
     conn.execute(
         sql.SQL("INSERT INTO {} ({}) VALUES ({})").format(
@@ -244,6 +271,14 @@ def update_outbox(conn: Connection, slot: str, name: str, **values: Any) -> None
         sql.SQL("UPDATE relayd.outboxes SET {} WHERE slot = %s AND name = %s").format(_assignments(values)),
         [*values.values(), slot, name],
     )
+
+
+def note_halt(conn: Connection, slot: str, fault: NeedsOperator | None) -> None:
+    if fault is None:
+        update_slot(conn, slot, halt=None)
+        return
+    halt = "jsonb_build_object('reason', %s::text, 'message', %s::text, 'since', now())"
+    conn.execute(f"UPDATE relayd.slots SET halt = {halt} WHERE slot = %s", [fault.reason, str(fault), slot])
 
 
 def _assignments(values: Mapping[str, Any]) -> sql.Composed:

@@ -175,6 +175,29 @@ def test_a_partitioned_table_whose_partitions_come_and_go(database, relayd, read
     assert not relay.halted()
 
 
+@pytest.mark.parametrize(("encoding", "value"), [("SQL_ASCII", b"caf\xe9"), ("LATIN1", "café".encode())])
+def test_a_database_that_is_not_in_utf8(postgres, name, request, relayd, read, encoding, value):
+    """SQL_ASCII promises nothing of its bytes, so they pass as they are. Any other encoding is converted."""
+    database = Database(postgres, name).create(f"ENCODING '{encoding}' TEMPLATE template0")
+    request.addfinalizer(database.drop)
+    database.create_outbox()
+    insert = (
+        rf"INSERT INTO outbox (aggregatetype, aggregateid, payload) VALUES ('{name}', E'caf\xe9', E'caf\xe9')"
+    )
+    database.sql(insert)
+    config = {"existing_rows": "publish", "order_by": "seq", "routes": [{"topic": "{aggregatetype}"}]}
+    relay = relayd(database, {"outboxes": {"default": config}}).start()
+
+    database.sql(insert)
+    database.sql(insert.replace(name, r"no' || E'\xe9"))
+    database.wait_confirmed()
+    assert "illegal_topic" in relay.cli("dead-letters", "list").stdout
+    relay.cli("dead-letters", "retry", "--all", "--set", f"aggregatetype={name}", "--yes")
+
+    assert [(record.key, record.value) for record in read(name, 3)] == [(value, value)] * 3
+    assert relay.metric("relayd_errors_total") == 0
+
+
 def test_two_tables_with_their_own_names_fan_out_and_drop(outbox, relayd, read, name):
     outbox.sql(
         'CREATE SCHEMA "Shop"; CREATE TABLE "Shop"."Out Box" ("Id" int, "Who" int, "Body" text, "Kind" text)'

@@ -41,8 +41,8 @@ class Database:
         hosts = ",".join(f"{HOST}:{port}" for port in proxy.ports)
         return f"postgresql://postgres@{hosts}/{self.name}"
 
-    def create(self):
-        self.postgres.sql(f"CREATE DATABASE {self.name}")
+    def create(self, options=""):
+        self.postgres.sql(f"CREATE DATABASE {self.name} {options}")
         return self
 
     def drop_slots(self, pattern="%"):

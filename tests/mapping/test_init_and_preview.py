@@ -68,7 +68,9 @@ def test_init_does_not_choose_blindly(database, load):
 def test_preview_shows_what_the_daemon_sends_and_changes_nothing(outbox, relayd, kafka, read, name):
     kafka.create_topic(name, 7, {"max.message.bytes": "2000"})
     routes = [{"when": {"type": "Debug"}, "drop": True}, {"topic": [name, "{aggregatetype}.copy"]}]
-    relay = relayd(outbox, {"outboxes": {"default": {"routes": routes, "existing_rows": "skip"}}})
+    relay = relayd(
+        outbox, {"outboxes": {"default": {"routes": routes, "existing_rows": "skip", "order_by": "seq"}}}
+    )
 
     def emit():
         for key in ("a", "é", "\x1b[2J"):

@@ -1,10 +1,12 @@
 """`relayd check` finds what is wrong, and its fixes work."""
 
 import json
+import re
 
 import pytest
-from confluent_kafka.admin import NewPartitions
+from confluent_kafka.admin import NewPartitions, NewTopic
 
+from dev.kafka import Kafka
 from dev.postgres import Postgres
 from dev.processes import wait_until
 from dev.proxy import KafkaProxy
@@ -145,6 +147,39 @@ def test_topics(outbox, strict_kafka, relayd, name):
     relay.configure({"kafka": {"create_topics": {"partitions": 1, "replication": 3}}})
     assert "could not create" in check(relay, 1)["missing_topic"]["message"]
     assert missing not in strict_kafka.topics()
+
+
+def test_replicas_and_the_in_sync_minimum(outbox, own, relayd):
+    cluster = own(Kafka(3))
+    shapes = {"sound": (3, 2), "pair": (2, 1), "lax": (3, 1), "strict": (3, 4), "whole": (3, 3)}
+    admin = cluster.admin()
+    topics = [NewTopic(name, 1, n, config={"min.insync.replicas": str(m)}) for name, (n, m) in shapes.items()]
+    for answer in admin.create_topics(topics).values():
+        answer.result()
+    relay = relayd(outbox, to(*shapes), kafka=cluster)
+
+    def in_sync(topic):
+        return {
+            len(known.partitions[0].isrs) if (known := cluster.topics().get(topic)) else 0 for _ in range(3)
+        }
+
+    def findings(expect):
+        found = json.loads(relay.cli("check", "--json", expect=expect).stdout)["findings"]
+        return [
+            (finding["level"], finding["check"], re.findall(rf"\b({'|'.join(shapes)})\b", finding["message"]))
+            for finding in found
+            if finding["check"] in ("replication", "in_sync") and finding["level"] != "ok"
+        ]
+
+    wait_until(lambda: all(in_sync(name) == {n} for name, (n, _) in shapes.items()), "the replicas")
+    assert sorted(findings(0)) == [
+        ("warning", "in_sync", ["lax"]),
+        ("warning", "in_sync", ["strict"]),
+        ("warning", "replication", ["pair"]),
+    ]
+    cluster.brokers[2].stop()
+    wait_until(lambda: in_sync("whole") == {2}, "the broker to leave")
+    assert [sorted(names) for level, _, names in findings(1) if level == "error"] == [["strict", "whole"]]
 
 
 def test_added_partitions_are_noticed(outbox, kafka, relayd):

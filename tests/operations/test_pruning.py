@@ -1,5 +1,7 @@
 """Rows go only once they are old enough and delivered."""
 
+import json
+import shlex
 import signal
 
 import pytest
@@ -141,6 +143,101 @@ def test_old_partitions_are_dropped_whole_once_delivered(database, kafka, relayd
     assert {event, last} <= {record.id for record in read(database.topic, 4)}
     assert spared in ids(database)
     assert not relay.halted()
+
+
+@pytest.fixture
+def partitioned(database):
+    database.sql(
+        """CREATE TABLE outbox (id uuid, aggregatetype text, aggregateid text, type text, payload text,
+                                created_at timestamptz DEFAULT now()) PARTITION BY RANGE (created_at);
+           CREATE TABLE rest PARTITION OF outbox DEFAULT"""
+    )
+    return database
+
+
+def attach(table, year, until=None):
+    bounds = f"FROM ('{year}-01-01') TO ({until or repr(f'{year + 1}-01-01')})"
+    return f"ALTER TABLE outbox ATTACH PARTITION {table} FOR VALUES {bounds}"
+
+
+def doubted(relay):
+    findings = json.loads(relay.cli("check", "--json").stdout)["findings"]
+    return [finding["fix"] for finding in findings if finding["check"] == "attached_rows"]
+
+
+@pytest.mark.core
+def test_rows_that_came_with_a_partition_stay_until_an_operator_vouches(partitioned, relayd, read):
+    database = partitioned
+    relay = relayd(database, {"outboxes": {"default": {"retention": "2s", "order_by": "created_at"}}}).start()
+    with database.connect(autocommit=False) as conn:
+        # Made and attached by one transaction, and filled by a later one within it.
+        conn.execute('CREATE TABLE "Whole" (LIKE outbox)')
+        with conn.transaction():
+            whole = database.emit("a", table='"Whole"', created_at=LONG_AGO, connection=conn)
+        conn.execute(attach('"Whole"', 2001))
+        # Pruned row by row, and its rows lie in a partition that has never been detached from it.
+        conn.execute("CREATE TABLE nest (LIKE outbox) PARTITION BY HASH (id)")
+        conn.execute("CREATE TABLE leaf PARTITION OF nest FOR VALUES WITH (MODULUS 1, REMAINDER 0)")
+        nested = database.emit("b", table="nest", created_at="2010-06-01", connection=conn)
+        conn.execute(attach("nest", 2010, "MAXVALUE"))
+        # The same place and transaction id as the others have.
+        streamed = database.emit("c", created_at="1990-01-01", connection=conn)
+
+    wait_pruned(relay, database, streamed)
+    let_sweeps_pass(relay, database)
+    assert ids(database) == {whole, nested}
+    assert [record.id for record in read(database.topic)] == [streamed]
+    assert relay.log.count("partition attached with rows") == 2
+    assert relay.metric("relayd_errors_total", kind="prune")
+    fixes = doubted(relay)
+    assert len(fixes) == 2
+    assert "not a partition" in relay.cli("setup", "--trust-partition", "outbox", expect=2).stderr
+
+    relay.cli("replay", "--where", "tableoid = 'public.leaf'::regclass", "--yes")
+    relay.cli("verify", "--repair", "--yes")
+    for fix in fixes:
+        relay.cli(*shlex.split(fix)[1:])
+    relay.wait_for(lambda: not ids(database), "the rows were pruned")
+    assert {record.id for record in read(database.topic)} == {streamed, whole, nested}
+
+
+@pytest.mark.core
+def test_partitions_that_brought_no_rows_are_pruned_unasked(partitioned, relayd):
+    database = partitioned
+    for table in ("joined", "premade", "returned"):
+        database.sql(f"CREATE TABLE {table} (LIKE outbox)")
+    database.sql(f"{attach('joined', 2001)}; {attach('returned', 2002)}")
+    database.emit(created_at="2001-06-01")
+    relay = relayd(database, {"outboxes": {"default": {"existing_rows": "skip"}}}).start()
+    database.sql(attach("premade", 2003))
+    noted = "SELECT attachments::text LIKE '%premade%' FROM relayd.outboxes"
+    relay.wait_for(lambda: database.value(noted), "it was seen empty")
+    relay.stop()
+    database.sql("CREATE TABLE born PARTITION OF outbox FOR VALUES FROM ('2004-01-01') TO ('2005-01-01')")
+    database.sql("ALTER TABLE outbox ALTER payload SET NOT NULL, ADD note text")
+    database.emit(created_at="2003-06-01")
+    database.emit(created_at="2004-06-01")
+    database.sql("ALTER TABLE outbox DETACH PARTITION returned")
+    unsent = database.emit(table="returned", created_at="2002-06-01")
+    database.sql(attach("returned", 2002))
+    database.sql("VACUUM (FULL, FREEZE) pg_attribute, pg_inherits")
+
+    relay.configure(KEEP)
+    relay.start().wait_for(lambda: relay.metric("relayd_partitions_pruned_total") >= 3, "they were dropped")
+
+    assert ids(database) == {unsent}
+    assert doubted(relay) == ["relayd setup --trust-partition public.returned"]
+
+
+def test_recover_keeps_trusting_partitions_that_a_restore_attached_anew(partitioned, relayd):
+    database = partitioned
+    relay = relayd(database, {"outboxes": {"default": {"order_by": "created_at"}}})
+    relay.cli("setup")
+    database.emit()
+    database.drop_slots()
+    database.sql("ALTER TABLE outbox DETACH PARTITION rest; ALTER TABLE outbox ATTACH PARTITION rest DEFAULT")
+    relay.cli("recover", "--yes")
+    assert doubted(relay) == []
 
 
 def test_a_timestamp_without_a_zone_is_read_in_the_outboxs(outbox, relayd):

@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 
+from tests.repair.damage import delete_topic
+
 
 def status(relay, expect=0):
     return json.loads(relay.cli("status", "--json", expect=expect).stdout)
@@ -39,6 +41,37 @@ def test_status_with_a_relay_and_without(outbox, relayd):
         assert any("active: role postgres" in line for line in relays)
         watch.send_signal(signal.SIGINT)
         assert watch.wait() == 0
+
+
+def test_a_halt_that_only_kafka_shows(outbox, kafka, relayd):
+    config = {"delivery": "exactly_once", "outboxes": {"default": {"order_by": "seq"}}}
+    relay = relayd(outbox, config).start()
+    assert status(relay)["halt"] is None
+    (cursor_topic,) = (name for name in kafka.topics() if name.startswith(f"relayd.cursor.{outbox.slot}"))
+    delete_topic(kafka, cursor_topic)
+    outbox.sql("SELECT pg_terminate_backend(%s)", [outbox.slot_state().active_pid])
+    relay.wait_for(lambda: outbox.value("SELECT halt FROM relayd.slots"), "the halt was noted")
+
+    found = status(relay, expect=1)
+    assert (found["faults"], [found["halt"]["reason"]]) == ([], relay.halted())
+    relay.stop()
+    assert f"cursor_lost: Topic {cursor_topic}" in relay.cli("status", expect=1).stdout
+    relay.cli("recover", "--yes")
+    assert status(relay)["halt"] is None
+
+
+def test_a_halt_is_shown_until_its_cause_clears(outbox, relayd):
+    routes = [{"when": {"type": "Happened"}, "topic": outbox.topic}]
+    relay = relayd(outbox, {"dead_letters": {"policy": "halt"}, "outboxes": {"default": {"routes": routes}}})
+    relay.start()
+    outbox.emit(type="Unknown")
+    relay.wait_for(lambda: outbox.value("SELECT halt FROM relayd.slots"), "the halt was noted")
+    assert [status(relay, expect=1)["halt"]["reason"]] == relay.halted()
+
+    relay.configure({"outboxes": {"default": {"routes": [{"topic": outbox.topic}]}}})
+    relay.send(signal.SIGHUP)
+    relay.wait_for(lambda: outbox.value("SELECT halt IS NULL FROM relayd.slots"), "the note was removed")
+    assert status(relay)["active"]
 
 
 def test_headroom_falls_to_nothing(private_outbox, relayd):

@@ -11,10 +11,10 @@ from relayd.operations.check import server
 from relayd.operations.check.findings import Findings
 from relayd.operations.check.sample import Sample
 from relayd.operations.prune import droppable_partitions
-from relayd.postgres import integrity, provision
+from relayd.postgres import attachments, integrity, provision
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, connect
-from relayd.postgres.schema import SlotRecord, read_record
+from relayd.postgres.schema import SlotRecord, own_tables, read_record
 from relayd.settings.model import Settings
 
 LARGE_TABLE = 1 << 30
@@ -41,6 +41,11 @@ def examine(conn: Connection, settings: Settings, sample: Sample, findings: Find
         if table and table.kind in "rp":
             with findings.noting_faults(), suppress(psycopg.errors.LockNotAvailable):
                 _table(conn, settings, name, table, role, sample, findings)
+    for outbox in record.outboxes if record else ():
+        if (table := catalog.tables.get(outbox.name)) and table.oid == outbox.table_oid:
+            with suppress(psycopg.errors.LockNotAvailable):
+                for each in attachments.doubted(conn, outbox, attachments.read_attachments(conn, table)):
+                    findings.warn("attached_rows", each.warning(), each.fix())
     if any(outbox.messages for outbox in settings.outboxes.values()):
         _messages(conn, findings)
     server.risks(conn, settings, record, catalog, findings)
@@ -54,7 +59,7 @@ def _may_use_schema(conn: Connection, role: str, findings: Findings) -> bool:
                             FROM pg_class c, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) p
                             WHERE relnamespace = n AND relname = ANY (%s)), has_schema_privilege(n, 'CREATE'), true)
            FROM (SELECT to_regnamespace('relayd')::oid) s(n)""",
-        [integrity.own_tables()],
+        [own_tables()],
     )
     if not (usable and writable):
         findings.fail(
@@ -127,14 +132,14 @@ def _set_up(
             f"ALTER SYSTEM SET max_replication_slots = {used + needed + 3};",
         )
     present = catalog._replace(tables={name: table for name, table in catalog.tables.items() if table})
-    statements = provision.setup_statements(conn, settings, present)
-    if _may_set_up(conn, present, statements):
+    needs = provision.needs_of(conn, settings, present)
+    if _may_set_up(conn, present, needs):
         findings.ok("set_up", f"Not yet set up for {', '.join(joining) or slot}; `relayd run` will do that.")
     else:
         findings.fail(
             "privileges",
             f"This role may not do the set-up. Have a DBA run this in database {conn.info.dbname}:",
-            "\n".join(f"{statement};" for statement in statements),
+            "\n".join(f"{statement};" for statement in needs.statements),
         )
     for name in joining:
         with findings.noting_faults(), suppress(psycopg.errors.LockNotAvailable):
@@ -142,17 +147,15 @@ def _set_up(
             provision.check_backfills(conn, settings, present, [name])
 
 
-def _may_set_up(conn: Connection, catalog: Catalog, statements: list[str]) -> bool:
-    creates = any(statement.startswith("CREATE") for statement in statements)
-    alters = catalog.publication and any(statement.startswith("ALTER") for statement in statements)
+def _may_set_up(conn: Connection, catalog: Catalog, needs: provision.Needs) -> bool:
     (allowed,) = conn.one(
         """SELECT (NOT %s OR has_database_privilege(current_database(), 'CREATE'))
                   AND coalesce(pg_has_role(%s::oid, 'USAGE'), true)
                   AND NOT EXISTS (SELECT FROM pg_class WHERE oid = ANY (%s::oid[])
                                   AND NOT pg_has_role(relowner, 'USAGE'))""",
         [
-            creates,
-            catalog.publication.owner if catalog.publication and alters else None,
+            bool(needs.objects),
+            catalog.publication.owner if catalog.publication and needs.alterations else None,
             [table.oid for table in catalog.tables.values() if table and table.membership is None],
         ],
     )

@@ -10,6 +10,7 @@ from relayd.operations.check.findings import Findings
 from relayd.operations.preview_rows import from_table
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection
+from relayd.postgres.rows import Ordered
 from relayd.settings.model import Settings
 
 ROWS = 100
@@ -37,7 +38,7 @@ class Sample:
         plan = self._routers[name].plan(table.layout)
         if plan.problems:
             return
-        rows, refusals = from_table(conn, table, None, None, ROWS).rows, Counter[str]()
+        rows, refusals = from_table(conn, Ordered(table, None), None, ROWS).rows, Counter[str]()
         for row in rows:
             try:
                 record = plan.route(row, None)

@@ -100,7 +100,7 @@ def _slot(conn: Connection, name: str, catalog: Catalog, findings: Findings) -> 
     slot = catalog.slot
     if slot is None or slot.invalid or not slot.here:
         return
-    held = catalog.server.flushed_lsn - slot.restart_lsn
+    held = catalog.retained_bytes or 0
     found = f"Slot {name} holds {spell_bytes(held)} of WAL, and {'is' if slot.active_pid else 'is not'} being read."
     left = Headroom().measure(conn, catalog)
     if (
