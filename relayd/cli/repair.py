@@ -8,6 +8,7 @@ import typer
 from relayd.cli.options import AsJson, Config, DryRun, Yes, load
 from relayd.cli.terminal import complain, confirm, print_json, print_table, printable
 from relayd.core.faults import ConfigError
+from relayd.core.quantities import spell_count
 
 if TYPE_CHECKING:
     from relayd.operations.survey import Finding
@@ -40,8 +41,8 @@ _VERDICTS = {
     "misordered": "MISORDERED",
     "repeated": "with a repeat",
     "in_flight": "in flight",
-    "held": "held as dead letters",
-    "discarded": "discarded or mended as dead letters",
+    "held": "held in the dead letters",
+    "discarded": "discarded or mended in the dead letters",
     "dropped": "dropped by a route",
     "skipped": "skipped at first start",
     "rerouted": "from before a change of routes, not checked",
@@ -96,7 +97,9 @@ def verify(
 
     def agree(report: "Report") -> bool:
         if not dry_run:
-            confirm(f"{report.damage} events are damaged. Send {_plan(report)}?", yes)
+            confirm(
+                f"{spell_count(report.damage, 'event is', 'events are')} damaged. Send {_plan(report)}?", yes
+            )
         return not dry_run
 
     report = verify.verify(settings, choice, limit or None, agree if repair else None)
@@ -141,7 +144,7 @@ def replay(
 
     def agree(report: "Report") -> bool:
         if not dry_run and (len(choice.ids) != 1 or report.rows > 1):
-            confirm(f"{report.rows} rows match. Send {_plan(report)}?", yes)
+            confirm(f"{_matches(report)} Send {_plan(report)}?", yes)
         return not dry_run
 
     report = verify.replay(settings, choice, to_topic, agree)
@@ -151,7 +154,7 @@ def replay(
             for v in ("in_flight", "held", "discarded", "dropped")
             if report.counts[v]
         ]
-        print(f"{report.rows} rows match." + f" Not replayed: {', '.join(left)}." * bool(left))
+        print(_matches(report) + f" Not replayed: {', '.join(left)}." * bool(left))
     _finish(settings, report, as_json, dry_run)
     if report.obstructed_keys:
         complain("Nothing was sent. Choose other rows, or send them elsewhere with --to-topic.")
@@ -186,7 +189,8 @@ def recover(
         for unknown in report.unknowns:
             print(printable(f"Cannot be known{f' (needs {recover.FLAG})' * (not accept_unknown)}: {unknown}"))
         if report.gaps:
-            print(f"{report.counts['missing']} events were missed, among {report.rows} rows.")
+            missed = spell_count(report.counts["missing"], "event was", "events were")
+            print(f"{missed} missed, among {spell_count(report.rows, 'row')}.")
         elif not report.request:
             print("There is no gap to recover from. `relayd verify` looks for events that Kafka lacks.")
     _finish(settings, report, as_json, dry_run)
@@ -194,10 +198,14 @@ def recover(
         print(f"Slot {settings.postgres.slot} is new. Relays that were halted resume by themselves.")
 
 
+def _matches(report: "Report") -> str:
+    return f"{spell_count(report.rows, 'row matches', 'rows match')}."
+
+
 def _plan(report: "Report") -> str:
     topics = [topic or "the dead letters" for topic in report.planned]
     named = ", ".join(sorted(topics)) if len(topics) <= 5 else f"{len(topics)} topics"
-    return f"{report.planned.total()} records to {named}"
+    return f"{spell_count(report.planned.total(), 'record')} to {named}"
 
 
 def _print_list(findings: "list[Finding]", heading: str) -> None:
@@ -213,7 +221,9 @@ def _print_findings(report: "Report") -> None:
         if len(report.findings) < report.damage + report.counts["repeated"]:
             print("These are the first of each kind; `--limit 0` lists all.")
         print()
-    print(f"{report.rows} rows compared. " + ("Events:" if report.damage else "Nothing is lost."))
+    print(
+        f"{spell_count(report.rows, 'row')} compared. " + ("Events:" if report.damage else "Nothing is lost.")
+    )
     for verdict, words in _VERDICTS.items():
         if report.counts[verdict]:
             print(f"{report.counts[verdict]:>12}  {words}")
@@ -237,12 +247,12 @@ def _finish(settings: "Settings", report: "Report", as_json: bool, dry_run: bool
         for note in report.notes:
             complain(note)
         if report.obstacles:
-            print(f"{report.obstructed_keys} keys cannot be sent again in order:")
+            print(f"{spell_count(report.obstructed_keys, 'key')} cannot be sent again in order:")
             _print_list(report.obstacles, "WHY")
             for why in dict.fromkeys(finding.verdict for finding in report.obstacles):
                 print(f"{why}: {OBSTACLES[why]}.")
         if request and not request.refusal:
-            print(f"Sent {request.done} records.")
+            print(f"Sent {spell_count(request.done, 'record')}.")
         elif dry_run and report.planned:
             print(f"Would send {_plan(report)}.")
     if request and request.outcome != "sent":

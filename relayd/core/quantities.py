@@ -1,4 +1,9 @@
-"""Sizes and spans of time, for people."""
+"""Counts, sizes and spans of time, for people."""
+
+
+def spell_count(count: int, one: str, many: str = "") -> str:
+    """`many` is needed unless it is `one` with an s."""
+    return f"{count} {one if count == 1 else many or one + 's'}"
 
 
 def spell_bytes(count: float) -> str:

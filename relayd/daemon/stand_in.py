@@ -42,7 +42,7 @@ def see_through(settings: Settings, number: int) -> Request:
                     log.info("sending", done=done, records=request.records)
                 if now - moved_at > NO_PROGRESS + request.records / 50_000:
                     raise Transient(
-                        "stalled", f"Sending is stuck at {done} records; see `relayd status`. {KEPT}"
+                        "stalled", f"Sending is stuck at record {done + 1}; see `relayd status`. {KEPT}"
                     )
                 if stand_in:
                     stand_in.check()
