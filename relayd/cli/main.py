@@ -3,7 +3,9 @@
 Each command imports what it needs when it runs, so that none pays for the others at start.
 """
 
+import atexit
 import errno
+import gc
 import os
 import sys
 from typing import Annotated
@@ -70,6 +72,9 @@ def _options(
 
 
 def main() -> None:
+    # Collecting would take a fifth of the time spent importing, and as long again on the way out.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     # A closed pipe or a full disk then shows in the command, and not as Python exits.
     sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)  # type: ignore[union-attr]
     try:

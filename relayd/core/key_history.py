@@ -2,14 +2,20 @@
 
 A table does not record the order of commits. So events that the topic has are ordered by their positions, and
 only those that it lacks are placed by `order_by`.
+
+A key can have more events than fit in memory, so judging it takes nothing but sorts and scans.
 """
 
-from bisect import bisect_right
-from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from itertools import dropwhile, islice, pairwise, starmap
+from operator import attrgetter, le
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+Place: TypeAlias = tuple[int, int]  # of a record: partition and offset
 
 REPLAY_HEADER = "relayd-replay"
 
@@ -40,7 +46,20 @@ DAMAGE = (MISSING, ALTERED, MISORDERED)
 _GENERATION = slice(16)  # of a position
 
 
-class Expected(NamedTuple):
+class Run(Protocol[T_co]):
+    """Like a list, except that it may give out copies: a change to an entry lasts only if that is kept anew."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[T_co]: ...
+    def __reversed__(self) -> Iterator[T_co]: ...
+
+
+class Keep(Protocol):
+    def __call__(self, entries: Iterable[T], key: Callable[[T], Any] | None = None) -> Run[T]:
+        """In the order of the key, if there is one, and otherwise as given."""
+
+
+class Expected(msgspec.Struct, array_like=True, gc=False):
     """The record that a row should have become on one topic."""
 
     identity: int  # a hash of topic, key and id
@@ -57,7 +76,7 @@ class Expected(NamedTuple):
     place: bytes  # in the table
 
 
-class Copy(NamedTuple):
+class Copy(msgspec.Struct, array_like=True, gc=False):
     """A record on a topic."""
 
     identity: int
@@ -78,23 +97,31 @@ class Surroundings(NamedTuple):
     compacted: bool  # and the partition lacks offsets, so records may have been removed
     truncated: bool
     expired: Callable[[Expected], bool]  # it is old enough to have been at the partition's deleted start
-    recent: Callable[[bytes], bool]  # an event at this position may have committed after the table was read
 
 
-@dataclass(slots=True, eq=False)
-class Event:
-    row: Expected | None  # None if the table does not have it
-    copies: list[Copy] = field(default_factory=list)
-    verdict: str = DELIVERED
+class Event(msgspec.Struct, array_like=True, gc=False):
+    """A row and what matters of its copies. It may lack either."""
+
+    lane: int
+    row: Expected | None
+    verdict: str
+    first: Place | None = None
+    last: Place | None = None
+    sent: Place | None = None  # the first that is no replay
+    sendings: int = 0  # replays aside
+    position: bytes | None = None
+    replayed: bool = False  # the last copy is
     recent: bool = False  # it has no row, but perhaps only because it is newer than the snapshot
+    follows: int = 0  # if it has no copy: how many of those with one come before it
 
     @property
-    def position(self) -> bytes | None:
-        return next((copy.position for copy in self.copies if copy.position), None)
+    def repeats(self) -> bool:
+        return self.sendings > 1
 
-    @property
-    def repeats(self) -> int:
-        return max(sum(not copy.replayed for copy in self.copies) - 1, 0)
+
+def is_due(event: Event) -> bool:
+    """Whether the topic should have it."""
+    return bool(event.last) or event.verdict == MISSING
 
 
 def excuse(flags: int) -> str | None:
@@ -109,142 +136,132 @@ def excuse(flags: int) -> str | None:
 class History:
     """`events` is in the order that they should have, each with its verdict. Those still to come are `waiting`."""
 
-    def __init__(
-        self, rows: Iterable[tuple[Expected, str | None]], copies: Iterable[Copy], around: Surroundings
-    ) -> None:
-        """Each row comes with the reason, if there is one, for which it has yet to be sent."""
-        self._around = around
-        expected = sorted(rows, key=lambda pair: pair[0].rank)
-        arrived = sorted(copies, key=self._arrival)
-        events = _pair([row for row, _ in expected], arrived)
-        by_last_copy = sorted((e for e in events if e.copies), key=lambda e: self._arrival(e.copies[-1]))
-        present = _by_position(self._by_first_sending(by_last_copy), arrived)
-        self.ends_with_replay = bool(arrived) and arrived[-1].replayed
-        self._judge_order(present, by_last_copy)
-        for event in present:
-            if _is_altered(event):
-                event.verdict = ALTERED
-            elif event.row is None and event.position:
-                event.recent = around.recent(event.position)
+    def __init__(self, events: Run[Event], around: Surroundings, keep: Keep) -> None:
+        """An event without a copy comes as `MISSING`, or with the reason for which it has not been sent."""
+        self.around, self._keep, home = around, keep, around.home
+        # Once partitions are added, a key's older records are on another.
+        by_last_copy = keep(filter(_last, events), lambda e: e.last and (e.last[0] == home, e.last))
+        self.ends_with_replay = bool(by_last_copy) and _end(by_last_copy).replayed
+        # Those that were sent other than by a replay change places among themselves, then those with a position.
+        present = self._reorder(by_last_copy, lambda e: e.sent and (e.sent[0] == home, e.sent))
+        generations: dict[bytes, int] = {}  # they count as they first appear
+        present = self._reorder(
+            present,
+            lambda e: (p := e.position) and (generations.setdefault(p[_GENERATION], len(generations)), p),
+        )
+        if present is not by_last_copy and len({e.last[0] for e in present if e.last}) == 1:
+            present = keep(reversed(keep(self._judge_order(present, _end(by_last_copy)))))
+        self.events: Run[Event] = present
+        self.waiting: Run[Event] = []
+        if len(present) < len(events):
+            self.waiting = keep((event for event in events if event.verdict in WAITING), _rank)
+            absent = (event for event in events if not event.last and event.verdict not in WAITING)
+            self.events = keep(_merge(present, keep(self._place(keep(absent, _rank), events), _follows)))
 
-        ranks = [event.row.rank for event in present if event.row]
-        self._lowest, self._highest = min(ranks, default=None), max(ranks, default=None)
-        self._has_strays = len(ranks) < len(present)
-        self._first_recent = next((at for at, event in enumerate(present) if event.recent), None)
-        self._ends_with_tombstone = bool(expected and expected[-1][0].flags & TOMBSTONE)
-        self.waiting, absent = list[Event](), list[Event]()
-        for event, (row, waiting) in zip(events, expected, strict=False):
-            if not event.copies:
-                event.verdict = waiting or excuse(row.flags) or self._removal(row) or MISSING
-                (self.waiting if event.verdict in WAITING else absent).append(event)
-        self.events = self._merge(present, absent)
+    def _reorder(self, events: Run[Event], key: Callable[[Event], Any]) -> Run[Event]:
+        """Sort those that have a key, and leave the others where they are."""
+        if all(starmap(le, pairwise(filter(None, map(key, events))))):
+            return events
+        ordered = iter(self._keep(filter(key, events), key))
+        return self._keep(next(ordered) if key(event) else event for event in events)
 
-    def _arrival(self, copy: Copy) -> tuple[bool, int, int]:
-        """Once partitions are added, a key's older records are on another."""
-        return copy.partition == self._around.home, copy.partition, copy.offset
-
-    def _by_first_sending(self, events: list[Event]) -> list[Event]:
-        """Those that were sent other than by a replay change places among themselves."""
-        firsts = [next((copy for copy in event.copies if not copy.replayed), None) for event in events]
-        return _reorder(events, [first and self._arrival(first) for first in firsts])
-
-    def _judge_order(self, present: list[Event], by_last_copy: list[Event]) -> None:
-        """Disorder counts until the events concerned have come again in order."""
-        if present == by_last_copy or len({event.copies[-1].partition for event in present}) > 1:
-            return
+    def _judge_order(self, present: Run[Event], last_word: Event) -> Iterator[Event]:
+        """From the newest back. Disorder counts until the events concerned have come again in order."""
         # A late repeat is allowed, unless it is the key's last word where that counts.
-        last_word = by_last_copy[-1]
-        if last_word is not present[-1] and (self.ends_with_replay or self._around.compacted):
-            last_word.verdict = MISORDERED
+        stale = last_word.last != _end(present).last and (self.ends_with_replay or self.around.compacted)
         firsts, lasts = None, None  # the earliest, among the events that should come later
         for event in reversed(present):
-            if event.position:
-                first, last = self._arrival(event.copies[0]), self._arrival(event.copies[-1])
+            assert event.first
+            misordered = stale and event.last == last_word.last
+            if event.position and event.last:
+                first, last = (event.first[0] == self.around.home, event.first), event.last
                 firsts, lasts = min(first, firsts or first), min(last, lasts or last)
-                if first > firsts and last > lasts:
-                    event.verdict = MISORDERED
+                misordered |= first > firsts and last > lasts
+            if misordered and event.verdict != ALTERED:
+                event.verdict = MISORDERED
+            yield event
 
-    def _removal(self, row: Expected) -> str | None:
-        around, unordered = self._around, row.flags & UNORDERED
+    def _place(self, absent: Run[Event], every: Run[Event]) -> Iterator[Event]:
+        """Put each absent event after the rows that rank below it. In doubt, it is older than a stray record."""
+        if not absent:
+            return
+        present, around = self.events, self.around
+        remains = _Remains(present, every)
+        whole = not (around.compacted or around.truncated)
+        ahead = iter(present)
+        following = next(ahead, None)
+        passed = after_row = place = 0
+        for event in absent:
+            row = event.row
+            assert row is not None
+            while following and not (following.row and following.row.rank > row.rank):
+                passed += 1
+                after_row = passed if following.row else after_row
+                following = next(ahead, None)
+            flags, below = row.flags, passed
+            if event.verdict == MISSING:
+                event.verdict = remains.removal(row, around) or MISSING
+            missing = event.verdict == MISSING
+            if missing and flags & AFTER_ALL and not flags & REROUTED and whole:
+                below = len(present)
+            elif not (missing and flags & (PRUNED | UNCONFIRMED | UNDATED)):
+                below = after_row
+            if remains.first_recent is not None:
+                below = min(below, remains.first_recent)
+            if missing:
+                below = place = max(place, below)
+            event.follows = below
+            yield event
+
+    def onwards_from(
+        self, wanted: Callable[[Event], object], only: Callable[[Event], object] | None = None
+    ) -> Run[Event]:
+        """The first event that is wanted, and all after it."""
+        return self._keep(filter(only, dropwhile(lambda event: not wanted(event), self.events)))
+
+
+class _Remains:
+    """What the topic still has of a key."""
+
+    def __init__(self, present: Run[Event], every: Run[Event]) -> None:
+        self.first_recent: int | None = None
+        self._lowest, self._highest, self._has_strays = float("inf"), float("-inf"), False
+        for at, event in enumerate(present):
+            if row := event.row:
+                self._lowest, self._highest = min(self._lowest, row.rank), max(self._highest, row.rank)
+            else:
+                self._has_strays = True
+                if event.recent and self.first_recent is None:
+                    self.first_recent = at
+        newest = max((event.row for event in every if event.row), key=attrgetter("rank"))
+        self._ends_with_tombstone = bool(newest.flags & TOMBSTONE)
+
+    def removal(self, row: Expected, around: Surroundings) -> str | None:
+        unordered = row.flags & UNORDERED
         if row.flags & UNCONFIRMED or not row.topic:
             return None
-        overtaken = self._highest is not None and (unordered or self._highest > row.rank)
-        older_survives = row.key is not None and self._lowest is not None and self._lowest < row.rank
+        overtaken = self._highest >= self._lowest if unordered else self._highest > row.rank
+        older_survives = row.key is not None and self._lowest < row.rank
         if self._has_strays:  # a pruned row is older than every row that is left
-            replaced = self._first_recent is not None or not row.flags & PRUNED
+            replaced = self.first_recent is not None or not row.flags & PRUNED
         else:
             replaced = self._ends_with_tombstone and not older_survives
         if around.compacted and (overtaken or (replaced and not row.flags & UNDATED)):
             return "compacted"
         return "expired" if (unordered or not older_survives) and around.expired(row) else None
 
-    def _merge(self, present: list[Event], absent: list[Event]) -> list[Event]:
-        """Put each absent event after the rows that rank below it. In doubt, it is older than a stray record."""
-        ranks = list(accumulate((event.row.rank if event.row else -1 for event in present), max))
-        after_row = list(accumulate((at + 1 if event.row else 0 for at, event in enumerate(present)), max))
-        whole = not (self._around.compacted or self._around.truncated)
-        places: dict[int, list[Event]] = {}
-        place = 0
-        for event in absent:
-            assert event.row is not None
-            flags, missing = event.row.flags, event.verdict == MISSING
-            below = bisect_right(ranks, event.row.rank)
-            if missing and flags & AFTER_ALL and not flags & REROUTED and whole:
-                below = len(present)
-            elif below and not (missing and flags & (PRUNED | UNCONFIRMED | UNDATED)):
-                below = after_row[below - 1]
-            if self._first_recent is not None:
-                below = min(below, self._first_recent)
-            place = max(place, below) if missing else place
-            places.setdefault(place if missing else below, []).append(event)
-        merged = []
-        for at in range(len(present) + 1):
-            merged += places.get(at, [])
-            merged += present[at : at + 1]
-        return merged
 
-    def onwards_from(self, wanted: Callable[[Event], object]) -> list[Event]:
-        """The first event that is wanted, and all after it."""
-        start = next((at for at, event in enumerate(self.events) if wanted(event)), len(self.events))
-        return self.events[start:]
+_last, _rank, _follows = attrgetter("last"), attrgetter("row.rank"), attrgetter("follows")
 
 
-def _pair(rows: list[Expected], copies: list[Copy]) -> list[Event]:
-    """An event for each row, in order, and then for each record that has none. Rows may share an identity."""
-    events = [Event(row) for row in rows]
-    by_identity = {row.identity: event for row, event in zip(rows, events, strict=True)}
-    twins: dict[tuple[int, int], deque[Event]] = {}
-    if len(by_identity) < len(rows):
-        for row, event in zip(rows, events, strict=True):
-            twins.setdefault((row.identity, row.value), deque()).append(event)
-    for copy in copies:
-        if alike := twins.get((copy.identity, copy.value)):
-            alike[0].copies.append(copy)
-            alike.rotate(-1)
-            continue
-        if copy.identity not in by_identity:
-            events.append(by_identity.setdefault(copy.identity, Event(None)))
-        by_identity[copy.identity].copies.append(copy)
-    return events
+def _end(events: Run[Event]) -> Event:
+    return next(reversed(events))
 
 
-def _by_position(events: list[Event], copies: list[Copy]) -> list[Event]:
-    """Those that have a position change places among themselves. Generations count as they first appear."""
-    generations = dict.fromkeys(copy.position[_GENERATION] for copy in copies if copy.position)
-    numbers = {generation: number for number, generation in enumerate(generations)}
-    positions = (event.position for event in events)
-    return _reorder(events, [(numbers[p[_GENERATION]], p) if p else None for p in positions])
-
-
-def _reorder(events: list[Event], keys: list[Any]) -> list[Event]:
-    """Sort those that have a key, and leave the others where they are."""
-    ordered = (events[at] for _, at in sorted((key, at) for at, key in enumerate(keys) if key))
-    return [next(ordered) if key else event for event, key in zip(events, keys, strict=True)]
-
-
-def _is_altered(event: Event) -> bool:
-    """Headers count only on what relayd streamed: the program before it may have had others."""
-    row, copy = event.row, event.copies[-1]
-    if row is None or row.flags & (DECIDED | RESHAPED | REROUTED | SKIPPED):
-        return False
-    return copy.value != row.value or (copy.position is not None and copy.headers != row.headers)
+def _merge(present: Run[Event], absent: Run[Event]) -> Iterator[Event]:
+    rest, passed = iter(present), 0
+    for event in absent:
+        yield from islice(rest, event.follows - passed)
+        passed = event.follows
+        yield event
+    yield from rest

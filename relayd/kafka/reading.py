@@ -1,11 +1,12 @@
 """Reading topics back, as a `read_committed` consumer sees them, up to where they ended at the start."""
 
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
+from itertools import groupby
 from typing import Any, TypeAlias
 
-from confluent_kafka import Consumer, IsolationLevel, KafkaError, TopicPartition
+from confluent_kafka import Consumer, IsolationLevel, KafkaError, Message, TopicPartition
 from confluent_kafka.admin import OffsetSpec
 
 from relayd.core.faults import NeedsOperator, Transient
@@ -36,7 +37,7 @@ def offsets(
 
 
 def read(cluster: Cluster, spans: Mapping[Place, range]) -> Generator[list[Any], None, None]:
-    """Pages of the messages at these offsets, in order for each partition."""
+    """Pages of the messages at these offsets. Each page is of one partition, and they are in order for each."""
     ends = {place: span.stop for place, span in spans.items() if span}
     if not ends:
         return
@@ -55,27 +56,44 @@ def read(cluster: Cluster, spans: Mapping[Place, range]) -> Generator[list[Any],
         consumer.assign([TopicPartition(*place, spans[place].start) for place in ends])
         heard_at, count = time.monotonic(), 16
         while ends:
-            page = []
-            for message in consumer.consume(count, 0.02):
-                place: Any = (message.topic(), message.partition())
-                error, offset, end = message.error(), message.offset() or 0, ends.get(place)
-                if error and error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
-                    raise NeedsOperator("kafka_refused", f"relayd needs the ACL Read on topic {place[0]}.")
-                if end is None or (error and error.code() != KafkaError._PARTITION_EOF):
-                    continue
-                if offset >= end:
-                    consumer.pause([TopicPartition(*place)])
-                    del ends[place]
-                elif not error:
-                    page.append(message)
-            if page:
-                count = 16 if sum(map(len, page)) > _LARGE * len(page) else min(count * 4, 2048)
-                yield page
-                heard_at = time.monotonic()
-            elif time.monotonic() - heard_at > patience:
+            if messages := consumer.consume(count, 0.02):
+                count = 16 if sum(map(len, messages)) > _LARGE * len(messages) else min(count * 4, 2048)
+                for place, page in _by_place(messages):
+                    end, ended = ends.get(place, -1), False
+                    if any(map(Message.error, page)) or page[-1].offset() >= end:
+                        page, ended = _records(page, place, end)
+                    if ended and place in ends:
+                        consumer.pause([TopicPartition(*place)])
+                        del ends[place]
+                    if page:
+                        yield page
+                        heard_at = time.monotonic()
+            if ends and time.monotonic() - heard_at > patience:
                 topic, partition = next(iter(ends))
                 raise Transient(
                     "kafka",
                     f"Partition {partition} of topic {topic} gave nothing for {patience:g} s. A producer may have "
                     f"left a transaction open on it.{diagnostics.explanation()}",
                 )
+
+
+def _by_place(messages: list[Message]) -> Iterator[tuple[Any, list[Any]]]:
+    for topic, of_topic in groupby(messages, Message.topic):
+        for partition, page in groupby(of_topic, Message.partition):
+            yield (topic, partition), list(page)
+
+
+def _records(messages: list[Any], place: Place, end: int) -> tuple[list[Any], bool]:
+    """Those that are records before the end, and whether the end was reached."""
+    records: list[Any] = []
+    for message in messages:
+        error = message.error()
+        if error and error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+            raise NeedsOperator("kafka_refused", f"relayd needs the ACL Read on topic {place[0]}.")
+        if error and error.code() != KafkaError._PARTITION_EOF:
+            continue
+        if (message.offset() or 0) >= end:
+            return records, True
+        if not error:
+            records.append(message)
+    return records, False

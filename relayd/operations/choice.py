@@ -70,13 +70,14 @@ class Choice:
         parts += [condition(conn, table, f"{c} IN ({', '.join(v)})", "--column") for c, v in values.items()]
         if self.since or self.until:
             parts.append(self._period(conn, outbox, table))
-        for wanted, plain in (
-            (self.ids, _plain(table, [router.mapping.id])),
-            (self.keys, key_column(router, table)),
-        ):
-            if wanted and plain:
-                parts.append(f"{plain}::text IN ({', '.join(literal(_readable(w)) for w in wanted)})")
+        if self.ids and (plain := _plain(table, [router.mapping.id])):
+            parts.append(_among(plain, self.ids))
+        if self.keys and (plain := key_column(router, table)):
+            parts.append(self.among_keys(plain))
         return " AND ".join(parts) or "true"
+
+    def among_keys(self, column: str) -> str:
+        return _among(column, self.keys)
 
     def _period(self, conn: Connection, outbox: OutboxSettings, table: Table) -> str:
         name = self.time_column or (outbox.retention.column if outbox.retention else "created_at")
@@ -107,8 +108,9 @@ def _spelled(values: Sequence[str], table: Table, sources: Sequence[Expression |
     return [value.strip().lower() for value in values] if _plain(table, sources) in uuids else values
 
 
-def _readable(text: str) -> str:
-    return text.encode(errors="replace").decode()
+def _among(column: str, values: Sequence[str]) -> str:
+    readable = (value.encode(errors="replace").decode() for value in values)
+    return f"{column}::text IN ({', '.join(map(literal, readable))})"
 
 
 def key_column(router: Router, table: Table) -> str | None:

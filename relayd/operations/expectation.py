@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from relayd.core import key_history as is_
+from relayd.core.key_history import Expected
 from relayd.core.layout import Row
 from relayd.core.routing import Plan, Routed, Unroutable
 from relayd.operations.choice import Choice, key_column
@@ -88,13 +89,14 @@ class Expectation:
 
     def read(
         self, choice: Choice, scope: str, first_rank: int, loss: Loss | None = None
-    ) -> Iterator[list[Any]]:
-        """Pages of `Expected`, as plain tuples. `scope` is `chosen` rows, those that share their `keys`, or `all`."""
+    ) -> Iterator[list[Expected]]:
+        """`scope` is `chosen` rows, those that share their `keys`, or `all`."""
         conn, table = self._conn, self.table
         chosen = choice.sql(conn, self.name, self.config, self.router, table)
         where = [chosen] if scope == "chosen" else []
         if scope == "keys" and chosen not in ("true", "false") and (column := key_column(self.router, table)):
-            where = [f"({column} IS NULL OR {column} IN (SELECT {column} FROM {table.name} WHERE {chosen}))"]
+            keys = f"({column} IS NULL OR {column} IN (SELECT {column} FROM {table.name} WHERE {chosen}))"
+            where = [choice.among_keys(column) if choice.keys else keys]
         skipped = skipped_rows(conn, self._slot, self._outbox, table)
         base = is_.UNORDERED * (self._ordered.column is None)
         if self.config.retention and not (scope == "chosen" and choice.narrows):
@@ -138,8 +140,11 @@ class Expectation:
                         xid = next_xid - (next_xid - int(row[-3])) % 2**32
                         mine |= self._past(row, routed, topic, xid, earlier, loss)
                     identity = hash((topic, key, event_id or digest))
-                    record = (identity, digest, others, topic, key, event_id)
-                    page.append(record + (rank, mine, partition, size, outbox, row[-1]))  # noqa: RUF005
+                    page.append(
+                        Expected(
+                            identity, digest, others, topic, key, event_id, rank, mine, partition, size, outbox, row[-1]
+                        )
+                    )  # fmt: skip
             self.last_rank = rank
             yield page
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 
 import structlog
 from msgspec.structs import replace
@@ -16,8 +17,9 @@ from msgspec.structs import replace
 from relayd.core import key_history as is_
 from relayd.core import type_oids
 from relayd.core.faults import NeedsOperator
-from relayd.core.key_history import Event, History
+from relayd.core.key_history import Event, Expected, History
 from relayd.core.mark import RECOVER, CursorRecord
+from relayd.core.quantities import spell_count
 from relayd.kafka.cursor_topic import CursorAddress
 from relayd.kafka.publisher import TransactionalPublisher
 from relayd.kafka.topics import LARGEST_REQUEST, Cluster
@@ -303,37 +305,40 @@ class _Run:
         def lacking(event: Event) -> bool:  # or left out of order by a replay that the gap cut short
             return event.verdict == is_.MISSING or (event.verdict == is_.MISORDERED and key.ends_with_replay)
 
-        events = [
-            event for event in key.onwards_from(lacking) if event.copies or event.verdict == is_.MISSING
-        ]
-        relayed = max((at + 1 for at, event in enumerate(events) if event.copies), default=0)
-        again, newest = events[:relayed], events[relayed:]
-        if survey.obstacle(again):
+        events = key.onwards_from(lacking, is_.is_due)
+        relayed = max((at + 1 for at, event in enumerate(events) if event.last), default=0)
+        start = 0
+        if survey.obstacle(islice(events, relayed)):
             self._report.obstructed_keys += 1
-            again = []
-        # Dead letters are older than what the slot missed, but newer than what Kafka lost.
-        as_new = _MAYBE_MISSED | is_.BARRED
-        behind_letters = {
-            e for e in newest if e.row and (not key.waiting or not e.row.topic or e.row.flags & as_new)
-        }
-        survey.plan(again + newest, behind_letters.__contains__)
+            start = relayed
+
+        def behind_letters(row: Expected | None) -> bool:
+            """Dead letters are older than what the slot missed, but newer than what Kafka lost."""
+            return bool(
+                row and (not key.waiting or not row.topic or row.flags & (_MAYBE_MISSED | is_.BARRED))
+            )
+
+        newest = (at >= relayed and behind_letters(event.row) for at, event in enumerate(events))
+        survey.plan(islice(events, start, None), islice(newest, start, None))
 
     def _note_strays(self, comparison: Comparison) -> None:
         outboxes = self._settings.outboxes
         for topic, count in comparison.strays.items():
             if not all(outboxes[name].retention for name in comparison.outboxes[topic]):
                 self._report.unknowns.append(
-                    f"Topic {topic} has {count} events that no row accounts for: their rows were deleted, they "
-                    "went by other routes, or this server never had them."
+                    f"Topic {topic} has {spell_count(count, 'event')} that no row accounts for: rows were deleted, "
+                    "events went by other routes, or this server never had them."
                 )
         if self._reused_ids:
             self._report.unknowns.append(
-                f"{self._reused_ids} rows differ from the records with their ids: they were updated, or the ids were "
-                "used again after a restore. Afterwards, `relayd verify` lists them and `--repair` sends them."
+                f"{spell_count(self._reused_ids, 'row differs', 'rows differ')} from the record with the same id: rows "
+                "were updated, or ids were used again after a restore. Afterwards, `relayd verify` lists such rows "
+                "and `--repair` sends them."
             )
         if keys := self._report.obstructed_keys:
             self._report.unknowns.append(
-                f"{keys} keys lack an event that cannot be sent in order: later ones cannot be sent again after it."
+                f"{spell_count(keys, 'key lacks', 'keys lack')} an event that cannot be sent in order: later ones "
+                "cannot be sent again after it."
             )
 
     def _start_afresh(self, catalog: Catalog, made_publication: bool) -> None:

@@ -2,8 +2,9 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
+from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 from relayd.core import key_history as is_
@@ -12,7 +13,8 @@ from relayd.kafka.topics import Cluster
 from relayd.operations.choice import Choice
 from relayd.operations.comparison import Comparison
 from relayd.operations.expectation import Expectation, Loss
-from relayd.operations.spill import BUCKETS, MASK, Spill
+from relayd.operations.spill import BUCKETS, Spill
+from relayd.operations.undelivered import Undelivered
 from relayd.postgres import backlog, resends
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection, connect
@@ -44,12 +46,15 @@ class Findings:
     def __init__(self, limit: int | None) -> None:
         self.counts = Counter[str]()
         self._limit = limit
+        self._too_late: dict[str, int] = {}  # by verdict, the rank from which none will be listed
         self._kept: dict[str, list[tuple[int, Finding]]] = {}
 
     def add(self, verdict: str, row: Expected, event: Event | None = None) -> None:
         self.counts[verdict] += 1
+        if row.rank > self._too_late.get(verdict, row.rank):
+            return
         kept = self._kept.setdefault(verdict, [])
-        where = event.copies[-1][5:7] if event and event.copies else ()
+        where = event.last if event and event.last else ()
         kept.append(
             (
                 row.rank,
@@ -58,6 +63,7 @@ class Findings:
         )
         if self._limit is not None and len(kept) > 2 * self._limit + 1000:
             kept.sort(key=lambda pair: pair[0])
+            self._too_late[verdict] = kept[self._limit][0]
             del kept[self._limit :]
 
     def listed(self) -> list[Finding]:
@@ -85,7 +91,8 @@ class Survey(ExitStack):
         self.planned = Counter[str]()  # records, by topic
         self._conn, self._settings, self._record = conn, settings, record
         self._tables = {name: each.table for name, each in self.expectations.items()}
-        self._items = self.enter_context(Spill())
+        # Near ranks go together, so that the rows are fetched in about the order that the table has them.
+        self._items = Spill(Item, lambda item: item.rank >> 14)
         self._unread: dict[str, dict[int, int]] = {}
         gc.disable()  # nothing here makes cycles, and collecting would take a third of the time
         self.callback(gc.enable)
@@ -106,20 +113,29 @@ class Survey(ExitStack):
         cluster = Cluster(settings.kafka)
         cluster.require_reachable()
         wary = any(loss.delivered_xid is None for loss in (losses or {}).values())
-        self._comparison = comparison = self.enter_context(
-            Comparison(
-                cluster, record.generation, slot[0] if slot else None, replaying=scope == "keys", wary=wary
-            )
+        undelivered = self.enter_context(Undelivered())
+        self._comparison = comparison = Comparison(
+            cluster,
+            record.generation,
+            slot[0] if slot else None,
+            undelivered,
+            replaying=scope == "keys",
+            wary=wary,
         )
         if slot:
-            for name, row in backlog.unconfirmed_rows(settings, record, self._tables, slot[1]):
-                for _, identity in expectations[name].identities(row):
-                    comparison.await_(identity, is_.IN_FLIGHT)
+            rows = undelivered.enter_context(
+                backlog.unconfirmed_rows(settings, record, self._tables, slot[1])
+            )
+            undelivered.in_flight(
+                identity for name, row in rows for _, identity in expectations[name].identities(row)
+            )
         with closing(connect(settings.postgres)) as conn:
-            for name, done, row in backlog.dead_letter_rows(conn, settings, self._tables):
-                for topic, identity in expectations[name].identities(row):
-                    if topic not in done:
-                        comparison.await_(identity, is_.HELD)
+            undelivered.held(
+                identity
+                for name, done, row in backlog.dead_letter_rows(conn, settings, self._tables)
+                for topic, identity in expectations[name].identities(row)
+                if topic not in done
+            )
             decided = backlog.decided_events(conn, record.slot)
         rank = 0
         for name, each in expectations.items():
@@ -130,14 +146,14 @@ class Survey(ExitStack):
         comparison.read_topics()
         return comparison
 
-    def obstacle(self, events: list[Event]) -> str | None:
+    def obstacle(self, events: Iterable[Event]) -> str | None:
         """Why these, the end of a key's history, cannot be sent again in full."""
         for event in events:
             if event.row is None and not event.recent:
                 return "gone"
-            if event.row and event.copies and event.row.flags & is_.DECIDED:
+            if event.row and event.last and event.row.flags & is_.DECIDED:
                 return "mended"
-            if event.row and not event.copies and event.row.flags & is_.BARRED:
+            if event.row and not event.last and event.row.flags & is_.BARRED:
                 return "unroutable"
             if (
                 event.row
@@ -147,19 +163,20 @@ class Survey(ExitStack):
                 return "too_large"
         return None
 
-    def plan(self, events: list[Event], newest: Callable[[Event], bool] = lambda _: False) -> None:
-        """Send these in this order. Those too recent for the snapshot are left for the holder to find."""
-        rank, items = 0, []
-        for event in events:
-            if row := event.row:
-                rank = max(rank, row.rank)
-                items.append((row.outbox, row.place, rank, row.topic, row.key, newest(event)))
-                self._unread_of(row.topic)
-            elif event.recent:
-                copy = event.copies[0]
-                unread = self._unread_of(copy.topic)
-                unread[copy.partition] = min(unread[copy.partition], copy.offset)
-        self.plan_items(items)
+    def plan(self, events: Iterable[Event], newest: Iterable[bool] = repeat(False)) -> None:
+        """Send these, of one key, in this order. Those too recent for the snapshot are left for the holder to find."""
+
+        def items() -> Iterator[Item]:
+            rank, unread = 0, {}
+            for event, is_newest in zip(events, newest, strict=False):
+                if row := event.row:
+                    rank, unread = max(rank, row.rank), self._unread_of(row.topic)
+                    yield Item(row.outbox, row.place, rank, row.topic, row.key, is_newest)
+                elif event.recent and event.first:
+                    partition, offset = event.first
+                    unread[partition] = min(unread[partition], offset)
+
+        self.plan_items(items())
 
     def _unread_of(self, topic: str) -> dict[int, int]:
         if topic not in self._unread:
@@ -167,12 +184,12 @@ class Survey(ExitStack):
             self._unread[topic] = {number: p.span.stop for (name, number), p in partitions if name == topic}
         return self._unread[topic]
 
-    def plan_items(self, items: list[tuple[str, bytes, int, str, bytes | None, bool]]) -> None:
-        # Near ranks go together, so that the rows are fetched in about the order that the table has them.
-        for item in items:
-            self._items.buckets[item[2] >> 14 & MASK].append(item)
-            self.planned[item[3]] += 1
-        self._items.added(len(items))
+    def plan_items(self, items: Iterable[Item]) -> None:
+        def counted(item: Item) -> Item:
+            self.planned[item.topic] += 1
+            return item
+
+        self._items.add(map(counted, items))
 
     def submit(self, kind: str) -> int:
         """The request takes effect when the transaction commits."""
@@ -183,13 +200,12 @@ class Survey(ExitStack):
         )
 
     def _pages(self) -> Iterator[list[Item]]:
-        for number in range(BUCKETS):
-            items = self._items.load(number)
-            for start in range(0, len(items), _PAGE):
-                yield list(map(Item._make, items[start : start + _PAGE]))
+        items = chain.from_iterable(map(self._items.read, range(BUCKETS)))
+        while page := list(islice(items, _PAGE)):
+            yield page
 
 
 def chosen_events(history: History) -> Iterator[tuple[Event, Expected]]:
-    for event in (*history.events, *history.waiting):
+    for event in chain(history.events, history.waiting):
         if event.row and event.row.flags & is_.CHOSEN:
             yield event, event.row

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 
 from relayd.core import key_history as is_
 from relayd.core.faults import ConfigError, NeedsOperator
-from relayd.core.key_history import Event, Expected
+from relayd.core.key_history import Event, History, Run
 from relayd.core.topic_names import topic_fault
 from relayd.operations.choice import Choice
 from relayd.operations.survey import Finding, Findings, Survey, chosen_events
 from relayd.postgres import integrity, resends
 from relayd.postgres.catalog import read_catalog
 from relayd.postgres.connection import Connection, connect
+from relayd.postgres.resends import Item
 from relayd.postgres.rows import connect_for_reading
 from relayd.postgres.schema import read_record, require_set_up
 from relayd.settings.model import Settings
@@ -137,8 +138,8 @@ def _is_damaged(event: Event) -> bool:
     return event.verdict in is_.DAMAGE and bool(event.row and event.row.flags & is_.CHOSEN)
 
 
-def _plan_key(survey: Survey, events: list[Event], obstacles: Findings) -> None:
-    first = events[0].row
+def _plan_key(survey: Survey, events: Run[Event], obstacles: Findings) -> None:
+    first = next(iter(events)).row
     assert first is not None
     if obstacle := survey.obstacle(events) if first.topic else "unroutable":
         obstacles.add(obstacle, first)
@@ -158,8 +159,8 @@ def verify(settings: Settings, choice: Choice, limit: int | None, repair: Agree 
                     findings.add(event.verdict, row, event)
                 if event.repeats:
                     findings.add(is_.REPEATED, row, event)
-            if repair and (events := history.onwards_from(_is_damaged)):
-                _plan_key(survey, [e for e in events if e.copies or e.verdict == is_.MISSING], obstacles)
+            if repair and (events := history.onwards_from(_is_damaged, is_.is_due)):
+                _plan_key(survey, events, obstacles)
         choice.require_ids_found()
         _count_rows(survey, report)
         report.counts += comparison.counts
@@ -191,17 +192,29 @@ def replay(settings: Settings, choice: Choice, to_topic: str | None, agree: Agre
     return report
 
 
-def _plan_on_own_topics(look: _Look, choice: Choice) -> None:
-    def chosen(event: Event) -> bool:
-        return bool(event.row and event.row.flags & is_.CHOSEN) and event.verdict != "discarded"
+def _to_replay(history: History) -> Run[Event]:
+    def kept(event: Event) -> bool:
+        return event.verdict != "discarded"
 
+    return history.onwards_from(lambda e: e.row and e.row.flags & is_.CHOSEN and kept(e), kept)
+
+
+def _is_at_home(history: History) -> bool:
+    """Whether all that is to be replayed was first sent to the key's partition of today."""
+    return all(event.sent and event.sent[0] == history.around.home for event in _to_replay(history))
+
+
+def _plan_on_own_topics(look: _Look, choice: Choice) -> None:
     survey, report, obstacles = look.survey, look.report, Findings(20)
-    for history in survey.compare(choice, "keys", slot=look.slot).histories():
+    comparison = survey.compare(choice, "keys", slot=look.slot)
+    if comparison.unread and not all(map(_is_at_home, comparison.histories())):
+        comparison.read_the_rest()
+    for history in comparison.histories():
         report.counts.update(
             e.verdict for e, _ in chosen_events(history) if e.verdict in (*is_.WAITING, "discarded")
         )
-        if events := history.onwards_from(chosen):
-            _plan_key(survey, [event for event in events if event.verdict != "discarded"], obstacles)
+        if events := _to_replay(history):
+            _plan_key(survey, events, obstacles)
     report.obstacles, report.obstructed_keys = obstacles.listed(), obstacles.counts.total()
 
 
@@ -209,13 +222,13 @@ def _plan_elsewhere(look: _Look, choice: Choice, topic: str) -> None:
     rank, obstacles = 0, Findings(20)
     for expectation in look.survey.expectations.values():
         for page in expectation.read(choice, "chosen", rank):
-            rows = [row for row in map(Expected._make, page) if row.flags & is_.CHOSEN]
+            rows = [row for row in page if row.flags & is_.CHOSEN]
             if any(row.topic == topic for row in rows):
                 raise ConfigError([f"--to-topic: {topic} is these events' own topic. Leave the option out."])
             for row in rows:
                 if not row.topic or row.flags & is_.BARRED:
                     obstacles.add("unroutable", row)
-            once = {row.rank: (row.outbox, row.place, row.rank, topic, row.key, False) for row in rows}
-            look.survey.plan_items(list(once.values()))
+            once = {row.rank: Item(row.outbox, row.place, row.rank, topic, row.key, False) for row in rows}
+            look.survey.plan_items(once.values())
         rank = expectation.last_rank
     look.report.obstacles, look.report.obstructed_keys = obstacles.listed(), obstacles.counts.total()

@@ -1,58 +1,77 @@
 """Looking at what is yet to be delivered, in the slot or as dead letters, without disturbing the slot's holder."""
 
 import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import closing
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
 
 from relayd.core import pgoutput
 from relayd.core.layout import Layout, Row, renamed
 from relayd.core.lsn import format_lsn, parse_lsn
 from relayd.postgres.catalog import Table
-from relayd.postgres.connection import Connection, connect
+from relayd.postgres.connection import Connection
 from relayd.postgres.dead_letters import decode_layout
-from relayd.postgres.rows import literal, pages
+from relayd.postgres.rows import connect_for_reading, literal, pages
 from relayd.postgres.schema import SlotRecord
 from relayd.settings.model import Settings
 
 _HEADER = bytes(pgoutput.KIND)  # the SQL functions give messages without the stream's framing
 
 
+@contextmanager
 def unconfirmed_rows(
     settings: Settings, record: SlotRecord, tables: Mapping[str, Table], until_lsn: int
-) -> Iterator[tuple[str, Row]]:
-    """The outbox and row, in today's layout, of each insert that the slot has and that commits before `until_lsn`."""
+) -> Iterator[Iterator[tuple[str, Row]]]:
+    """The outbox and row, in today's layout, of each insert that the slot has now and that commits before `until_lsn`.
+
+    The log is decoded only if they are asked for, and is held until the block ends.
+    """
+    copy = f"relayd_peek_{secrets.token_hex(8)}"
+    with closing(connect_for_reading(settings.postgres)) as conn:
+        conn.execute("SELECT pg_copy_logical_replication_slot(%s, %s, true)", [record.slot, copy])
+        with closing(_peek(conn, copy, settings, record, tables, until_lsn)) as rows:
+            yield rows
+        if not conn.closed:
+            conn.execute(
+                "SELECT pg_drop_replication_slot(%s)", [copy]
+            )  # now, and not when the backend has left
+
+
+def _peek(
+    conn: Connection,
+    copy: str,
+    settings: Settings,
+    record: SlotRecord,
+    tables: Mapping[str, Table],
+    until_lsn: int,
+) -> Generator[tuple[str, Row], None, None]:
     outboxes = {
         oid: outbox
         for outbox in record.outboxes
         if outbox.name in tables
         for oid in (outbox.table_oid, *outbox.partitions)
     }
-    copy = f"relayd_peek_{secrets.token_hex(8)}"
     query = f"""SELECT data FROM pg_logical_slot_peek_binary_changes('{copy}', '{format_lsn(until_lsn)}', NULL,
                 'proto_version', '1', 'publication_names', quote_ident({literal(record.publication)}))"""
     readers, commit_lsn = {}, 0
-    with closing(connect(settings.postgres)) as conn:
-        conn.execute("SELECT pg_copy_logical_replication_slot(%s, %s, true)", [record.slot, copy])
-        for page in pages(conn, query, binary=True):
-            for (message,) in page:
-                frame = _HEADER + (message or b"")
-                kind = frame[pgoutput.KIND]
-                if kind == pgoutput.BEGIN:
-                    commit_lsn = pgoutput.unpack_begin(frame)[0]
-                elif kind == pgoutput.RELATION and (outbox := outboxes.get(pgoutput.table_of(frame))):
-                    layout = pgoutput.parse_layout(frame)
-                    readers[pgoutput.insert_head(pgoutput.table_of(frame), len(layout))] = (
-                        outbox.name,
-                        parse_lsn(outbox.start_lsn),
-                        pgoutput.row_decoder(len(layout)),
-                        _places(layout, tables[outbox.name], settings.outboxes[outbox.name].renamed_columns),
-                    )
-                elif reader := readers.get(frame[pgoutput.INSERT_HEAD]):
-                    name, start_lsn, decode, places = reader
-                    if start_lsn <= commit_lsn < until_lsn:
-                        row = decode(frame)
-                        yield name, [None if place is None else row[place] for place in places]
-        conn.execute("SELECT pg_drop_replication_slot(%s)", [copy])  # now, and not when the backend has left
+    for page in pages(conn, query, binary=True):
+        for (message,) in page:
+            frame = _HEADER + (message or b"")
+            kind = frame[pgoutput.KIND]
+            if kind == pgoutput.BEGIN:
+                commit_lsn = pgoutput.unpack_begin(frame)[0]
+            elif kind == pgoutput.RELATION and (outbox := outboxes.get(pgoutput.table_of(frame))):
+                layout = pgoutput.parse_layout(frame)
+                readers[pgoutput.insert_head(pgoutput.table_of(frame), len(layout))] = (
+                    outbox.name,
+                    parse_lsn(outbox.start_lsn),
+                    pgoutput.row_decoder(len(layout)),
+                    _places(layout, tables[outbox.name], settings.outboxes[outbox.name].renamed_columns),
+                )
+            elif reader := readers.get(frame[pgoutput.INSERT_HEAD]):
+                name, start_lsn, decode, places = reader
+                if start_lsn <= commit_lsn < until_lsn:
+                    row = decode(frame)
+                    yield name, [None if place is None else row[place] for place in places]
 
 
 def _places(written: Layout, table: Table, renames: Mapping[str, str]) -> list[int | None]:

@@ -50,10 +50,8 @@ def existing_rows(
         ordered = Ordered.of(conn, outbox.name, config, table, needed=True)
         identity = identity_columns(conn, table)
         identify = itemgetter(*(at for at, column in enumerate(table.layout) if column.name in identity))
-        streamed = Digests(
-            hash(identify(row))
-            for _, row in unconfirmed_rows(settings, record, {outbox.name: table}, cut.lsn)
-        )
+        with unconfirmed_rows(settings, record, {outbox.name: table}, cut.lsn) as unconfirmed:
+            streamed = Digests(hash(identify(row)) for _, row in unconfirmed)
         skipped = skipped_rows(conn, record.slot, outbox, table)
 
         def read(where: str) -> Iterator[list[Row]]:

@@ -1,5 +1,7 @@
 """Judging one key, and resuming a run of rows, over generated histories."""
 
+from unittest.mock import patch
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,15 +18,15 @@ from relayd.core.key_history import (
     History,
     Surroundings,
 )
+from relayd.core.pairing import Pairing
 from relayd.core.progress import Digests, Progress
+from relayd.operations import spill
 
-WHOLE = Surroundings(
-    home=0, compacted=False, truncated=False, expired=lambda row: False, recent=lambda at: False
-)
+WHOLE = Surroundings(home=0, compacted=False, truncated=False, expired=lambda row: False)
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
 
 
-def judge(ranks, topic, *, gone=(), flags=0, backfilled=(), **around):
+def judge(ranks, topic, *, gone=(), flags=0, backfilled=(), recent=False, **around):
     """Event n is the n-th to commit, and has rank `ranks[n]`. The topic lists (event, replayed)."""
     rows = [
         Expected(n, n, 0, "t", b"k", b"", rank, CHOSEN | flags, -1, 0, "", b"")
@@ -44,9 +46,19 @@ def judge(ranks, topic, *, gone=(), flags=0, backfilled=(), **around):
         )
         for offset, (n, replayed) in enumerate(topic)
     ]
-    return History(
-        [(row, None) for row in rows if row.identity not in gone], copies, WHOLE._replace(**around)
-    )
+    events = paired([row for row in rows if row.identity not in gone], copies)
+    for event in events:
+        event.recent = recent and event.row is None
+    return History(spill.keep(events), WHOLE._replace(**around), spill.keep)
+
+
+def paired(rows, copies):
+    return list(Pairing(lambda entry: 0, spill.keep).events(spill.keep(rows), spill.keep(copies)))
+
+
+def in_files():
+    """Any run of two entries or more goes to a file, and a sort takes several rounds of merging."""
+    return patch.multiple(spill, IN_MEMORY=2, _BLOCK=2, _FAN_IN=2)
 
 
 def damaged(history):
@@ -89,8 +101,45 @@ def test_whatever_the_topic_holds_one_repair_mends_it(arrived):
     assert [event.row.identity for event in mended.events] == list(range(6))
 
 
+@seeded
+@given(
+    st.permutations(range(7)),
+    st.lists(st.tuples(st.integers(0, 6), st.booleans()), max_size=12),
+    st.sets(st.integers(1, 6)),
+    st.sampled_from([0, PRUNED, TOMBSTONE, UNDATED]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_a_key_too_long_for_memory_is_judged_the_same(ranks, topic, gone, flags, compacted, recent):
+    def events():
+        return judge(ranks, topic, gone=gone, flags=flags, compacted=compacted, recent=recent).events
+
+    in_memory = events()
+    with in_files():
+        from_files = events()
+    assert list(from_files) == in_memory
+    assert isinstance(from_files, list) == (len(in_memory) < 2)
+
+
+@seeded
+@given(st.lists(st.integers(0, 2), min_size=2, max_size=8), st.lists(st.integers(0, 3), max_size=12))
+def test_rows_that_share_an_id_share_its_records_by_value(written, arrived):
+    rows = [
+        Expected(1, value, 0, "t", b"k", b"", rank, 0, -1, 0, "", b"") for rank, value in enumerate(written)
+    ]
+    copies = [Copy(1, value, 0, "t", b"k", 0, offset, None, False) for offset, value in enumerate(arrived)]
+    events = paired(rows, copies)
+    with in_files():
+        assert paired(rows, copies) == events
+    assert sum(event.sendings for event in events) == len(copies)
+    assert sorted(event.row.rank for event in events if event.row) == list(range(len(rows)))
+    for value in set(written):
+        firsts = [e.first[1] for e in events if e.row and e.row.value == value and e.verdict == "delivered"]
+        assert firsts == [at for at, found in enumerate(arrived) if found == value][: written.count(value)]
+
+
 def test_a_missing_event_is_older_than_one_that_committed_after_the_snapshot():
-    history = judge(range(2), [(1, False)], gone=[1], flags=PRUNED, recent=lambda at: True)
+    history = judge(range(2), [(1, False)], gone=[1], flags=PRUNED, recent=True)
     assert [(event.verdict, event.recent) for event in history.events] == [
         (MISSING, False),
         ("delivered", True),

@@ -1,11 +1,14 @@
 """Reading the outbox table itself: a backfill of all its rows, and then `verify` of them against the topic."""
 
+import compileall
 import functools
 import json
 import subprocess
 import time
 from contextlib import suppress
+from pathlib import Path
 
+import relayd
 from dev.bench.backlog import KEYS
 from dev.bench.contenders import RELAYD_PROGRAM, Job
 from dev.bench.figures import RELAYD, BenchError, Figure, Target, pick, row
@@ -46,7 +49,8 @@ def _verify(lab, slot, rows):
         while process.poll() is None:
             with suppress(TypeError):  # it has just ended, and has no memory left to report
                 memory = peak_resident_mb(process.pid)
-            time.sleep(0.02)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.01)
         took = time.perf_counter() - began
         printed, logged = process.communicate()
     counts = json.loads(printed)["counts"] if printed else {}
@@ -72,6 +76,7 @@ def _run(lab, backlog, rows):
 
 
 def _measure(lab, rows, runs=None):
+    compileall.compile_dir(Path(relayd.__file__).parent, quiet=1)  # as an installed package is
     warm_up(lab, [RELAYD])
     with lab.backlog() as backlog:
         _fill(backlog, rows)
