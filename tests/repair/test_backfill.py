@@ -92,6 +92,21 @@ def test_selected_rows_have_the_bytes_of_streamed_ones(database, relayd, read):
     assert selected == streamed
 
 
+def test_a_backfill_starts_again_if_order_by_changes(outbox, relayd, read):
+    outbox.emit_many(100, keys=1)
+    outbox.sql("UPDATE outbox SET aggregateid = NULL WHERE seq IN (50, 51)")
+    outbox.sql("ALTER TABLE outbox ADD falling int GENERATED ALWAYS AS (101 - seq) STORED")
+    relay = relayd(outbox, backfilling() | {"dead_letters": {"max_count": 1}}).start()
+    assert relay.wait_halted() == ["dead_letters_full"]
+    relay.wait_for(lambda: outbox.value("SELECT last_letter FROM relayd.slots"), "the progress was stored")
+    assert values(read(outbox.topic, 49)) == [str(n) for n in range(1, 50)]
+    relay.kill()
+
+    relay.configure(backfilling(order_by="falling") | {"dead_letters": {"max_count": 10}})
+    wait_backfilled(outbox, relay.start())
+    assert values(read(outbox.topic))[49:] == [str(n) for n in range(100, 0, -1) if n not in (50, 51)]
+
+
 def test_a_standby_carries_on_from_where_a_killed_backfill_got_to(outbox, kafka, relayd, read, delivery):
     rows = 40_000
     outbox.emit_many(rows)

@@ -6,6 +6,7 @@ import pytest
 
 from dev.postgres import Postgres
 from dev.processes import wait_until
+from dev.programs import POSTGRES_MAJORS
 from dev.proxy import Proxy
 from tests.harness.database import OUTBOX_COLUMNS, Database
 from tests.repair.damage import create_topic, delete_topic, numbered_events, ordered, report, values
@@ -110,6 +111,28 @@ def test_other_gaps(outbox, kafka, relayd, read, harm):
     assert values(read(outbox.topic)) == ["delivered", "missed", "newer"]
 
 
+def test_an_event_that_the_publication_hid_goes_ahead_of_one_that_overtook_it(outbox, relayd, read):
+    relay = relayd(outbox, ordered()).start()
+    outbox.emit(payload="1")
+    outbox.wait_confirmed()
+    relay.stop()
+    noted = outbox.sql("SELECT publication_xmin, delivered_xid FROM relayd.slots")[0]
+    outbox.sql(f"ALTER PUBLICATION {outbox.name} SET (publish = '')")
+    outbox.emit(payload="2")
+    outbox.sql(f"ALTER PUBLICATION {outbox.name} SET (publish = 'insert')")
+    outbox.emit(payload="3")
+    # A relay streams on for a moment before it sees such a change. Here that moment lasts as long as is needed.
+    outbox.sql("UPDATE relayd.slots SET publication_xmin = (SELECT xmin FROM pg_publication)")
+    relay.start()
+    assert values(read(outbox.topic, 2)) == ["1", "3"]
+    relay.stop()
+    outbox.sql("UPDATE relayd.slots SET publication_xmin = %s, delivered_xid = %s", noted)
+
+    relay.cli("recover", "--yes")
+    resumes(outbox, relay.start())
+    assert values(read(outbox.topic)) == ["1", "3", "2", "3", "newer"]
+
+
 @pytest.mark.parametrize("unknown", ["deleted rows", "messages", "new table", None])
 def test_what_cannot_be_known_needs_a_flag(outbox, relayd, read, unknown):
     config = ordered() if unknown else ordered(retention={"keep": "30d", "column": "at"})
@@ -136,6 +159,11 @@ def test_what_cannot_be_known_needs_a_flag(outbox, relayd, read, unknown):
     assert values(read(outbox.topic)) == ["delivered", "missed", "newer"]
 
 
+def restore(original, copy):
+    dump = original.postgres.tool("pg_dump", original.dsn)
+    subprocess.run([copy.postgres.bin / "psql", "-qX", copy.dsn], input=dump, text=True, check=True)
+
+
 def test_a_dump_restored_on_another_cluster(private_outbox, own, relayd, read):
     original = private_outbox
     original.emit(payload="skipped")
@@ -145,8 +173,7 @@ def test_a_dump_restored_on_another_cluster(private_outbox, own, relayd, read):
     relay = relayd(original, config).start()
     original.emit(payload="delivered")
     original.wait_confirmed()
-    dump = original.postgres.tool("pg_dump", original.dsn)
-    subprocess.run([copy.postgres.bin / "psql", "-qX", copy.dsn], input=dump, text=True, check=True)
+    restore(original, copy)
     original.emit(payload="after the dump")
     original.wait_confirmed()
     original.postgres.crash()
@@ -157,6 +184,75 @@ def test_a_dump_restored_on_another_cluster(private_outbox, own, relayd, read):
     relay.cli("recover", "--yes", "--accept-unknown")
     resumes(copy, relay)
     assert values(read(original.topic)) == ["delivered", "after the dump", "missed", "newer"]
+
+
+def test_a_scheduled_event_that_was_missed_in_a_restore_keeps_its_time(
+    private_outbox, database, relayd, read
+):
+    original, copy = private_outbox, database
+    original.sql("ALTER TABLE outbox ADD due timestamptz")
+    relay = relayd(original, ordered(due="due")).start()
+    original.emit("waiting", "stored", due="2999-01-01")
+    original.wait_confirmed()
+    relay.stop()
+    for key in ("waiting", "free"):
+        original.emit(key, "scheduled", due="2999-01-01")
+        original.emit(key, "behind it")
+    original.emit("past", "due by now", due="2000-01-01")
+    restore(original, copy)
+    relay.configure({"postgres": {"dsn": copy.dsn}})
+
+    relay.cli("recover", "--yes")
+    resumes(copy, relay.start())
+    assert sorted(values(read(copy.topic))) == ["due by now", "newer"]
+    letters = copy.sql("SELECT key, fields[5] FROM relayd.dead_letters ORDER BY id")
+    assert [payload for key, payload in letters if key == b"waiting"] == [
+        b"stored",
+        b"scheduled",
+        b"behind it",
+    ]
+    assert [payload for key, payload in letters if key == b"free"] == [b"scheduled", b"behind it"]
+
+
+def test_pg_upgrade_from_the_oldest_version_to_the_newest(own, name, relayd, read):
+    old, new = own(Postgres(POSTGRES_MAJORS[0])), own(Postgres(POSTGRES_MAJORS[-1]))
+    before, after = Database(old, name).create(), Database(new, name)
+    before.create_outbox()
+    before.emit(payload="skipped")
+    relay = relayd(before, ordered(existing_rows="skip") | EXACTLY_ONCE).start()
+    before.emit(payload="delivered")
+    letter = before.emit("held", "mended", aggregatetype="not a topic")
+    before.wait_confirmed()
+    relay.stop()
+    before.emit(payload="left in the old slot")
+    before.emit("held", "behind the letter")
+
+    old.stop()
+    new.stop()
+    new.tool("pg_checksums", "--disable", "--no-sync", new.data)  # to match the old cluster
+    for server in (old, new):  # pg_upgrade connects by socket
+        server.hba.append("local all all trust")
+        (server.data / "pg_hba.conf").write_text("\n".join(server.hba) + "\n")
+    places = ["-b", old.bin, "-d", old.data, "-p", str(old.port), "-D", new.data, "-P", str(new.port)]
+    new.tool("pg_upgrade", *places, "-U", "postgres", "--link", "--no-sync")
+    new.start()
+    after.emit(payload="written after the upgrade")
+    relay.configure({"postgres": {"dsn": after.dsn}})
+    assert "relayd recover" in relay.refuse_to_start()
+
+    assert report(relay, "recover", "--yes")["counts"]["missing"] == 3
+    resumes(after, relay.start())
+    assert values(read(after.topic), "held") == []
+    relay.cli("dead-letters", "retry", letter, "--set", f"aggregatetype={name}")
+    records = read(after.topic, 6)
+    assert values(records, "key") == [
+        "delivered",
+        "left in the old slot",
+        "written after the upgrade",
+        "newer",
+    ]
+    assert values(records, "held") == ["mended", "behind the letter"]
+    assert report(relay, "verify")["counts"] == {"delivered": 5, "skipped": 1, "discarded": 1}
 
 
 def test_a_fork(private_outbox, relayd, read):

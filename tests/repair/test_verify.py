@@ -4,11 +4,14 @@ import signal
 
 import pytest
 
+from relayd.operations.spill import IN_MEMORY
 from tests.faults.workload import Workload
 from tests.repair.damage import (
+    add_partitions,
     create_topic,
     delete_topic,
     expire,
+    key_that_goes,
     numbered_events,
     ordered,
     report,
@@ -119,6 +122,40 @@ def test_what_was_rightly_not_sent_is_not_lost(outbox, kafka, relayd):
     assert report(relay, "verify", expect=1)["counts"]["missing"] == 1
     delete_topic(kafka, outbox.topic)
     assert report(relay, "verify", expect=1)["counts"]["missing"] == 3
+
+
+def test_retention_after_partitions_were_added_is_no_loss(outbox, kafka, relayd, read):
+    create_topic(kafka, outbox.topic)
+    moved, staying = key_that_goes(of_2=1), key_that_goes(of_2=0)
+    relay = relayd(outbox, ordered()).start()
+    outbox.emit(moved, "expires where the key used to go")
+    outbox.emit(staying, "kept")
+    outbox.wait_confirmed()
+    relay.stop()
+    add_partitions(kafka, outbox.topic, 2)
+    outbox.emit(moved, "kept")
+    relay.start()
+    outbox.wait_confirmed()
+    relay.stop()
+    expire(kafka, outbox.topic, 1)
+    assert [(record.partition, record.value) for record in read(outbox.topic)] == [(0, b"kept"), (1, b"kept")]
+    assert report(relay, "verify")["counts"] == {"expired": 1, "delivered": 2}
+
+    outbox.emit(moved, "lost")
+    outbox.sql("SELECT pg_replication_slot_advance(%s, pg_current_wal_lsn())", [outbox.slot])
+    assert report(relay, "verify", expect=1)["counts"] == {"expired": 1, "delivered": 2, "missing": 1}
+
+
+def test_a_key_too_long_for_memory_is_repaired(outbox, kafka, relayd, read):
+    count = IN_MEMORY + 100
+    relay = relayd(outbox, ordered()).start()
+    outbox.emit_many(count, keys=1)
+    outbox.wait_confirmed()
+    outbox.sql("UPDATE outbox SET payload = 'changed' WHERE seq = %s", [count - 1])
+
+    found = report(relay, "verify", "--repair", "--yes")
+    assert found["counts"] == {"delivered": count - 1, "altered": 1}
+    assert values(read(outbox.topic)[count:]) == ["changed", str(count)]
 
 
 def test_compaction_is_no_loss(outbox, kafka, relayd, read):
