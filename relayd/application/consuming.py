@@ -125,6 +125,7 @@ def consume(
         kafka,
         {"enable.auto.commit": True, "enable.auto.offset.store": False},
     )
+    _need_handler(handler)
     schedule = _Schedule(inbox, retry)
     with closing(Database(database)) as db, closing(Consumer(settings)) as consumer:
         consumer.subscribe(_names(topics))
@@ -186,9 +187,9 @@ async def consume_async(
         kafka,
         {"enable_auto_commit": False},
     )
-    schedule = _Schedule(inbox, retry)
+    _need_handler(handler)
+    schedule, db = _Schedule(inbox, retry), Database(database)
     consumer = AIOKafkaConsumer(*_names(topics), **settings)
-    db = Database(database)
 
     async def handle(partition: Any, messages: Sequence[object]) -> int | None:
         """Returns the offset to commit, if any record was finished."""
@@ -198,7 +199,7 @@ async def consume_async(
                 with _traced(inbox, record):
                     async with db.transaction_async() as conn:
                         if await inbox.accept_async(conn, record):
-                            await handler(conn, record)
+                            await _need_awaitable(handler(conn, record))
             except Exception as error:
                 schedule.failed(record, error)
                 # If the partition has gone to another consumer, that one starts from the committed offset.
@@ -243,6 +244,21 @@ def _names(topics: str | Sequence[str]) -> list[str]:
     if not topics:
         raise UsageError("topics is empty; name at least one.")
     return [topics] if isinstance(topics, str) else list(topics)
+
+
+def _need_handler(handler: Callable[..., object]) -> None:
+    try:
+        # A decorator may supply arguments itself, and some built-in functions have no signature.
+        with suppress(ValueError):
+            inspect.signature(handler, follow_wrapped=False).bind("conn", "record")
+    except TypeError as error:
+        raise UsageError(f"The handler cannot be called as handler(conn, record): {error}.") from None
+
+
+def _need_awaitable(result: object) -> Awaitable[object]:
+    if not inspect.isawaitable(result):
+        raise Unusable("The handler is not async. Make it `async def`, or use consume.")
+    return result
 
 
 def _need_finished(result: object) -> None:

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from typing import Any
 
 import psycopg
+from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
 from relayd.application.connections import Memo, Statement, Steps, is_a, is_django, run, run_async
@@ -22,6 +23,14 @@ class Database:
     """A DSN, a connection or session, or a function that returns a context manager yielding one."""
 
     def __init__(self, source: Any) -> None:
+        if isinstance(source, str):
+            try:
+                conninfo_to_dict(source)
+            except psycopg.ProgrammingError:  # its text would quote the password
+                raise Unusable(
+                    "database is not a DSN such as postgresql://user@host/name. For a SQLAlchemy URL, pass"
+                    " engine.connect or a sessionmaker."
+                ) from None
         self._source = source
         self._own: Any = None
 

@@ -147,6 +147,20 @@ def test_a_loop_that_could_lose_events_is_refused(scene):
     assert scene.committed() == [0, 0]
 
 
+def test_a_mistake_that_no_retry_would_cure_is_raised(scene):
+    scene.send(0, "a1")
+    options = {"topics": scene.name, "database": scene.database.dsn, "retry": Retry(max_attempts=2)}
+    with pytest.raises(UsageError, match=r"handler\(conn, record\)"):
+        consume(scene.inbox, lambda record: None, kafka={}, **options)
+    with pytest.raises(UsageError, match="not a DSN") as refusal:
+        consume(scene.inbox, print, kafka={}, **options | {"database": "postgresql+psycopg://a:secret@b/c"})
+    assert "secret" not in str(refusal.value)
+    settings = {"bootstrap_servers": scene.kafka.bootstrap_servers}
+    with pytest.raises(UsageError, match="not async"):
+        asyncio.run(consume_async(scene.inbox, lambda conn, record: None, kafka=settings, **options))
+    assert scene.database.sql("TABLE relayd_inbox_receipts") == []
+
+
 @pytest.mark.parametrize("kind", ["dsn", "function", "sessionmaker", "engine", "django"])
 def test_the_loops_transaction_ends_normally_only_if_it_committed(database, request, own, kind):
     database.sql("CREATE TABLE handled (id text)")

@@ -1,6 +1,5 @@
 """Whatever could hide events from the relay halts it, and a restart does not make that go away."""
 
-import shutil
 import signal
 import subprocess
 
@@ -152,19 +151,13 @@ def test_the_cursor_shows_a_restored_disk_snapshot(private_outbox, relayd, read,
     relay = relayd(database, EXACTLY_ONCE)
     relay_one(database, relay)
     relay.stop()
-    postgres.stop()
-    snapshot = postgres.directory / "snapshot"
-    subprocess.run(["cp", "-a", postgres.data, snapshot], check=True)
-    postgres.start()
+    restore = postgres.snapshot()
     relay.start()
     database.emit_many(1000)
     database.wait_confirmed()
     relay.stop()
 
-    postgres.stop()
-    shutil.rmtree(postgres.data)
-    snapshot.rename(postgres.data)
-    postgres.start()
+    restore()
     confirmed = database.confirmed()
     database.emit_many(rows_since)
     past_new_rows = database.wal_position()
