@@ -20,18 +20,15 @@ from relayd.postgres.schema import OutboxRecord, require_set_up
 # row is still from the same command as that of `ctid` shows a table that has been a partition from its start.
 _ATTACHMENTS = """
 WITH RECURSIVE tree AS (
-    SELECT inhrelid AS top, inhrelid AS member, inhrelid || ':' || xmin AS identity
-    FROM pg_inherits WHERE inhparent = %s
-    UNION SELECT above.top, i.inhrelid, above.identity
-    FROM tree JOIN pg_inherits i ON i.inhparent = tree.member,
-         LATERAL (VALUES (tree.top, tree.identity), (i.inhrelid, i.inhrelid || ':' || i.xmin)) above (top, identity)
+    SELECT inhrelid, xmin::text, ARRAY[inhrelid] AS path FROM pg_inherits WHERE inhparent = %s
+    UNION ALL SELECT i.inhrelid, i.xmin::text, path || i.inhrelid
+    FROM tree JOIN pg_class c ON c.oid = tree.inhrelid AND relkind = 'p' JOIN pg_inherits i ON i.inhparent = c.oid
 )
-SELECT identity, format('%%s.%%I', c.relnamespace::regnamespace, c.relname), c.oid, members,
-       EXISTS (SELECT FROM pg_attribute own, pg_attribute system
-               WHERE own.attrelid = c.oid AND own.attinhcount > 0 AND (system.attrelid, system.attnum) = (c.oid, -1)
-                 AND own.xmin = system.xmin AND own.cmin = system.cmin)
-FROM (SELECT top, identity, array_agg(member ORDER BY member) AS members FROM tree GROUP BY top, identity) found
-JOIN pg_class c ON c.oid = top AND c.relispartition ORDER BY 2
+SELECT inhrelid || ':' || tree.xmin, path,
+       (SELECT format('%%s.%%I', relnamespace::regnamespace, relname) FROM pg_class WHERE oid = inhrelid) AS name,
+       ARRAY(SELECT xmin || ':' || cmin FROM pg_attribute WHERE attrelid = inhrelid AND attnum = -1)
+           && ARRAY(SELECT xmin || ':' || cmin FROM pg_attribute WHERE attrelid = inhrelid AND attinhcount > 0)
+FROM tree ORDER BY name
 """
 
 
@@ -58,7 +55,12 @@ class Attachment(NamedTuple):
 
 def read_attachments(conn: Connection, table: Table) -> list[Attachment]:
     """At every level of the table. No lock is taken."""
-    return list(map(Attachment._make, conn.execute(_ATTACHMENTS, [table.oid])))
+    rows = conn.execute(_ATTACHMENTS, [table.oid]).fetchall() if table.kind == "p" else []
+    found = {path[-1]: Attachment(identity, name, path[-1], [], born) for identity, path, name, born in rows}
+    for _, path, _, _ in rows:
+        for oid in path:
+            found[oid].members.append(path[-1])
+    return list(found.values())
 
 
 def is_empty(conn: Connection, attachment: Attachment) -> bool:
@@ -87,7 +89,8 @@ def review(conn: Connection, slot: str, name: str, table: Table) -> list[Attachm
         return []
     found = read_attachments(conn, table)
     others = doubted(conn, outbox, found)
-    trusted = [each for each in found if each not in others]
+    left_out = {each.oid for each in others}
+    trusted = [each for each in found if each.oid not in left_out]
     if {each.identity: each.name for each in trusted} != outbox.attachments:
         trust(conn, slot, name, trusted, outbox.attachments)
     return others
