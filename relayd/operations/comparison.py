@@ -27,7 +27,9 @@ from relayd.core.key_history import (
     Event,
     Expected,
     History,
+    Run,
     Surroundings,
+    T,
     excuse,
 )
 from relayd.core.lanes import TopicFacts
@@ -38,7 +40,7 @@ from relayd.kafka import reading
 from relayd.kafka.publisher import PARTITIONERS
 from relayd.kafka.reading import Place
 from relayd.kafka.topics import Cluster
-from relayd.operations.spill import BUCKETS, Spill, keep
+from relayd.operations.spill import BUCKETS, IN_MEMORY, Spill, keep
 from relayd.operations.undelivered import Undelivered
 
 log = structlog.get_logger()
@@ -240,8 +242,14 @@ class Comparison:
             for _, group in groupby(keep(lanes.read(number), _LANE), _LANE):
                 of_key = keep(group)
                 if row := next((event.row for event in of_key if event.row), None):
-                    yield History(of_key, self._surroundings(row), keep)
+                    yield History(
+                        of_key, self._surroundings(row), keep if len(of_key) < IN_MEMORY else self._keep
+                    )
             self._progress("judging keys", percent=100 * number // BUCKETS)
+
+    def _keep(self, entries: Iterable[T], key: Callable[[T], Any] | None = None) -> Run[T]:
+        self._progress("judging a key with many events")
+        return keep(entries, key)
 
     def _join(self, number: int, truncated: bool) -> None:
         copies = keep(self._copies.read(number))

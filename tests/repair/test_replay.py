@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from confluent_kafka import Producer
 
 from dev.proxy import Proxy
-from tests.harness.database import Database
 from tests.repair.damage import (
     add_partitions,
     create_topic,
@@ -163,11 +162,11 @@ def test_a_request_number_that_comes_again_after_a_failover_is_a_new_request(
     caught_up = "SELECT pg_last_wal_replay_lsn() - '0/0' >= %s"
     relay.wait_for(lambda: standby.sql(caught_up, [position]) == [(True,)], "the standby had the events")
     standby.stop()
+    relay.stop()  # so that the first request's progress is still in Kafka's cursor when the second is made
     lost = report(relay, "replay", "--key", "first", "--yes")["request"]
     primary.crash()
     standby.start().promote()
 
-    Database(standby, database.name).wait_confirmed()
     assert report(relay, "replay", "--key", "second", "--yes")["request"] == lost
     assert [len(values(read(database.topic), key)) for key in ("first", "second")] == [2, 2]
 
