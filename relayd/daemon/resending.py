@@ -5,7 +5,7 @@ is sent once more at the end, so that each key's last word is still its newest e
 """
 
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
@@ -19,7 +19,7 @@ from relayd.core.key_history import REPLAY_HEADER
 from relayd.core.lanes import TopicFacts
 from relayd.core.layout import Row
 from relayd.core.progress import Progress
-from relayd.core.routing import Routed
+from relayd.core.routing import Plan, Routed
 from relayd.core.stamps import COMMIT_TIME_HEADER, POSITION_HEADER, Stamps
 from relayd.daemon.feeding import Feed
 from relayd.daemon.monitor import Monitor, Observation
@@ -195,6 +195,31 @@ def _as_routed(message: Any) -> Routed:
     return (message.topic(),), message.key(), message.value(), headers, message.partition(), 0, len(message)
 
 
+def _labelled(routed: Routed, topics: tuple[str, ...], label: tuple[str, bytes]) -> Routed:
+    _, key, value, headers, partition, timestamp, size = routed
+    return topics, key, value, [*headers, label], partition, timestamp, size + _HEADER_BYTES
+
+
+class _Narrowed(Plan):
+    """A plan for one row: its record is labelled, and goes only to `topic` if the routes still send it there."""
+
+    def __init__(self, whole: Plan, topic: str, label: tuple[str, bytes]) -> None:
+        self.problems = whole.problems
+        self.left_out: list[str] = []
+        self._whole, self._topic, self._label = whole, topic, label
+
+    def route(self, row: Row, stamps: Stamps | None) -> Routed | None:
+        routed = self._whole.route(row, stamps)
+        if routed is None:
+            return None
+        topics = (self._topic,) if self._topic in routed[0] else routed[0]
+        self.left_out = [name for name in routed[0] if name not in topics]
+        return _labelled(routed, topics, self._label)
+
+    def event_id(self, row: Row) -> str | None:
+        return self._whole.event_id(row)
+
+
 class _Sender:
     def __init__(self, state: State, dispatcher: Dispatcher, request: Request) -> None:
         self.refusal: str | None = None  # the first that `try_row` met
@@ -242,32 +267,15 @@ class _Sender:
         """Past any dead letters of its key, which are all newer."""
         self._require_taken(routed)
         self._dispatcher.lanes.send(
-            batch, self._dispatcher.topics[routed[0]], self._labelled(routed, routed[0])
+            batch, self._dispatcher.topics[routed[0]], _labelled(routed, routed[0], self._header)
         )
 
     def _dispatch(self, batch: Batch, source: Source, row: Row, topic: str) -> None:
         """As the stream would have, so behind any dead letters of its key; but only to the topic that lacks it."""
-        route: Callable[[Row, Stamps | None], Routed | None] = source.plan.route
-        others: list[str] = []
-
-        def narrowed(row: Row, stamps: Stamps | None) -> Routed | None:
-            routed = route(row, stamps)
-            if routed and topic in routed[0]:
-                others[:] = (name for name in routed[0] if name != topic)
-                return self._labelled(routed, (topic,))
-            return routed and self._labelled(routed, routed[0])
-
-        before, source.plan.route = self._dispatcher.last_letter, narrowed
-        try:
-            self._dispatcher.dispatch(batch, source, row, None, time.time())
-        finally:
-            source.plan.route = route
+        plan, before = _Narrowed(source.plan, topic, self._header), self._dispatcher.last_letter
+        self._dispatcher.dispatch(batch, Source(source.outbox, source.layout, plan), row, None, time.time())
         if self._dispatcher.last_letter > before:
-            batch.change().added[-1].done += others
-
-    def _labelled(self, routed: Routed, topics: tuple[str, ...]) -> Routed:
-        _, key, value, headers, partition, timestamp, size = routed
-        return topics, key, value, [*headers, self._header], partition, timestamp, size + _HEADER_BYTES
+            batch.change().added[-1].done += plan.left_out
 
     def _source(self, outbox: bytes | None) -> Source:
         if self._routes is not self._state.routes:
