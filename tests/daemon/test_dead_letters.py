@@ -5,11 +5,10 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 from dev.processes import HOST, free_port
 from dev.proxy import KafkaProxy
-from tests.harness.topics import read_topic
+from tests.harness.topics import read_topic, set_limit
 
 SMALL_TOPIC = {"max.message.bytes": "10000"}
 LARGE = "x" * 20_000
@@ -37,15 +36,6 @@ def ids(records, key=None):
 
 def wait_released(relay, outbox):
     relay.wait_for(lambda: not stored(outbox), "the store was empty")
-
-
-def set_limit(kafka, topic, limit):
-    entry = ConfigEntry("max.message.bytes", str(limit), incremental_operation=AlterConfigOpType.SET)
-    admin = kafka.admin()
-    (done,) = admin.incremental_alter_configs(
-        [ConfigResource("topic", topic, incremental_configs=[entry])]
-    ).values()
-    done.result()
 
 
 def reload(relay, config):

@@ -12,7 +12,7 @@ from confluent_kafka import (
     KafkaException,
     TopicPartition,
 )
-from confluent_kafka.admin import OffsetSpec
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, OffsetSpec
 
 from dev.processes import wait_until
 
@@ -104,3 +104,18 @@ def log_end(kafka, topic, isolation=IsolationLevel.READ_UNCOMMITTED):
 def is_settled(kafka, topic):
     """Whether no open transaction hides part of the topic from `read_committed` consumers."""
     return log_end(kafka, topic, IsolationLevel.READ_COMMITTED) == log_end(kafka, topic)
+
+
+def set_limit(kafka, topic, limit):
+    entry = ConfigEntry("max.message.bytes", str(limit), incremental_operation=AlterConfigOpType.SET)
+    admin = kafka.admin()
+    (done,) = admin.incremental_alter_configs(
+        [ConfigResource("topic", topic, incremental_configs=[entry])]
+    ).values()
+    done.result()
+
+    def known():
+        (config,) = admin.describe_configs([ConfigResource("topic", topic)]).values()
+        return config.result()["max.message.bytes"].value == str(limit)
+
+    wait_until(known, "the new limit")

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from confluent_kafka import Producer, TopicPartition, murmur2
-from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, NewPartitions, NewTopic
+from confluent_kafka.admin import NewPartitions, NewTopic
 
 from dev.processes import wait_until
 from tests.harness.topics import log_end
@@ -44,21 +44,6 @@ def key_that_goes(**homes):
     """`key_that_goes(of_2=1)` is on partition 1 of a topic that has two."""
     keys = (f"key-{number}" for number in itertools.count())
     return next(k for k in keys if all(murmur2(k.encode(), int(n[3:])) == at for n, at in homes.items()))
-
-
-def set_limit(kafka, topic, limit):
-    entry = ConfigEntry("max.message.bytes", str(limit), incremental_operation=AlterConfigOpType.SET)
-    admin = kafka.admin()
-    (done,) = admin.incremental_alter_configs(
-        [ConfigResource("topic", topic, incremental_configs=[entry])]
-    ).values()
-    done.result()
-
-    def known():
-        (config,) = admin.describe_configs([ConfigResource("topic", topic)]).values()
-        return config.result()["max.message.bytes"].value == str(limit)
-
-    wait_until(known, "the new limit")
 
 
 def delete_topic(kafka, topic):

@@ -3,16 +3,18 @@
 import subprocess
 from contextlib import contextmanager
 
+import pytest
 from confluent_kafka import Producer
 
+from dev.programs import default_postgres_major
 from dev.proxy import Proxy
+from tests.harness.topics import set_limit
 from tests.repair.damage import (
     add_partitions,
     create_topic,
     key_that_goes,
     ordered,
     report,
-    set_limit,
     values,
 )
 
@@ -146,6 +148,7 @@ def test_a_refusal_half_way_halts_the_relay_until_it_is_mended(outbox, kafka, re
     relay.wait_for(lambda: not relay.halted(), "it resumed", timeout=30)
 
 
+@pytest.mark.skipif(default_postgres_major() < 17, reason="slots survive a failover from Postgres 17")
 def test_a_request_number_that_comes_again_after_a_failover_is_a_new_request(
     private_outbox, own, relayd, read
 ):
