@@ -46,13 +46,15 @@ class Batch:
         self.mark: Mark | None = None
         self.failures = failures
 
-    def on_delivery(self, error: object, report: Report) -> None:
+    def on_delivery(self, error: object, report: Report) -> bool:
+        """True if no record of the session has failed."""
         # librdkafka reports success without an offset when it infers one batch's fate from the next one's.
         # A broker that had no state for this producer makes that inference wrong.
         if error is None and report.offset() is not None:
             self.acked += 1
         else:
             self.failures.append((report.topic(), error))
+        return not self.failures
 
     def change(self) -> Changes:
         if self.changes is None:

@@ -4,9 +4,14 @@ A broker that has no state for a producer on a partition accepts any sequence nu
 refused for a passing reason and a second is already on its way, the second is stored and the first never is.
 So a partition is cold until one record has been acknowledged there, and others wait here meanwhile. That
 needs the partition to be chosen here, and not by the client library.
+
+Records of warm partitions wait too, until the loop's turn ends, and go one partition at a time. The client library
+sends and frees by partition; having each one's records together in memory nearly halves what that costs.
 """
 
+from collections import defaultdict, deque
 from collections.abc import Callable
+from itertools import starmap
 from typing import Any, NamedTuple, TypeAlias
 
 from relayd.core.cursor import Batch, Report
@@ -15,6 +20,7 @@ from relayd.core.routing import Routed
 # confluent_kafka.Producer.produce. It is called by position, because keywords double its cost:
 # topic, value, key, partition, callback, None, timestamp, headers.
 Produce: TypeAlias = Callable[..., None]
+_CALLBACK = 4
 Partitioner: TypeAlias = Callable[[bytes, int], int]
 
 
@@ -27,12 +33,13 @@ class TopicFacts(NamedTuple):
 
 
 class Topic:
-    __slots__ = ("facts", "limit", "name", "parked", "partitions", "warm")
+    __slots__ = ("facts", "limit", "name", "opening", "partitions", "waiting", "warm")
 
     def __init__(self, name: str, facts: TopicFacts) -> None:
         self.name = name
         self.partitions = facts.partitions
-        self.parked: dict[int, list[tuple[Any, ...]]] = {}
+        self.waiting: defaultdict[int, list[tuple[Any, ...]]] = defaultdict(list)  # arguments, by partition
+        self.opening: set[int] = set()  # cold partitions with one record on its way
         self.learn(facts)
         self.cool()
 
@@ -49,6 +56,7 @@ class Lanes:
     def __init__(self, produce: Produce, partitioner: Partitioner) -> None:
         self.produce = produce
         self.partitioner = partitioner
+        self.due: set[Topic] = set()  # those that may have records to hand over
         self._keyless = 0
 
     def send(self, batch: Batch, topic: Topic, routed: Routed) -> None:
@@ -60,23 +68,30 @@ class Lanes:
             partition = self._keyless // 64 % topic.partitions  # in runs, so that they batch
         batch.topics.append(topic.name)
         batch.bytes += size
-        callback: Callable[[object, Report], None] = batch.on_delivery
-        parked = topic.parked.get(partition)
-        if parked is None and not topic.warm[partition]:
-            topic.parked[partition] = []
-            callback = self._opener(batch, topic, partition)
-        record = (topic.name, value, key, partition, callback, None, timestamp, headers)
-        if parked is None:
-            self.produce(*record)
-        else:
-            parked.append(record)
+        record = (topic.name, value, key, partition, batch.on_delivery, None, timestamp, headers)
+        topic.waiting[partition].append(record)
+        self.due.add(topic)
 
-    def _opener(self, batch: Batch, topic: Topic, partition: int) -> Callable[[object, Report], None]:
+    def hand_over(self) -> None:
+        """Give the producer every record that may go."""
+        while self.due:
+            topic = self.due.pop()
+            for partition in list(topic.waiting):
+                if topic.warm[partition]:
+                    deque(starmap(self.produce, topic.waiting.pop(partition)), 0)
+                elif partition not in topic.opening:
+                    self._open(topic, partition)
+
+    def _open(self, topic: Topic, partition: int) -> None:
+        first = topic.waiting[partition].pop(0)
+        if not topic.waiting[partition]:
+            del topic.waiting[partition]
+
         def on_delivery(error: object, report: Report) -> None:
-            batch.on_delivery(error, report)
-            if not batch.failures:
-                for record in topic.parked.pop(partition):
-                    self.produce(*record)
+            if first[_CALLBACK](error, report):
+                topic.opening.remove(partition)
                 topic.warm[partition] = True
+                self.due.add(topic)
 
-        return on_delivery
+        topic.opening.add(partition)
+        self.produce(*first[:_CALLBACK], on_delivery, *first[_CALLBACK + 1 :])

@@ -115,11 +115,11 @@ class Reader:
                 batch.mark = Mark(self._resume.timeline, max(self._lsn, self._resume.lsn), *begin, events)
 
     def _read(self, batch: Batch, frames: Iterator[bytes]) -> None:
-        # Everything the usual event needs is a local. It goes from here straight to the producer; every
+        # Everything the usual event needs is a local. It goes from here straight into its lane; every
         # other case takes the dispatcher's longer way to the same end.
         dispatcher, routes = self._dispatcher, self._routes
         topics, held = {} if dispatcher.tracing else dispatcher.topics, dispatcher.holds.keys
-        produce, partitioner = dispatcher.lanes.produce, dispatcher.lanes.partitioner
+        due, partitioner = dispatcher.lanes.due, dispatcher.lanes.partitioner
         on_delivery, sent_to, commit_times = batch.on_delivery, batch.topics, batch.commit_times
         insert_head, epoch = pgoutput.INSERT_HEAD, pgoutput.POSTGRES_EPOCH
         unpack_begin, unpack_commit = pgoutput.unpack_begin, pgoutput.unpack_commit
@@ -150,23 +150,24 @@ class Reader:
                         names, key, value, headers, partition, timestamp, size = routed
                         if names is not last_names:
                             last_names, topic = names, topics.get(names)
+                            if topic is not None:
+                                due.add(topic)
                         if (
                             topic is not None
                             and key is not None
                             and size <= topic.limit
                             and partition < 0
                             and timestamp == 0
-                            and key not in held
+                            and not (held and key in held)
                         ):
-                            partition = partitioner(key, topic.partitions)
-                            if topic.warm[partition]:
-                                name = topic.name
-                                produce(name, value, key, partition, on_delivery, None, timestamp, headers)
-                                sent_to.append(name)
-                                commit_times.append(committed_at)
-                                sent_bytes += size
-                                ordinal += 1
-                                continue
+                            name, partition = topic.name, partitioner(key, topic.partitions)
+                            record = name, value, key, partition, on_delivery, None, timestamp, headers
+                            topic.waiting[partition].append(record)
+                            sent_to.append(name)
+                            commit_times.append(committed_at)
+                            sent_bytes += size
+                            ordinal += 1
+                            continue
                         if not dispatcher.offer(batch, routed, committed_at):
                             ordinal += 1
                             continue

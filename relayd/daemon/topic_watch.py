@@ -29,7 +29,7 @@ class TopicWatch:
         self._dispatcher = dispatcher
         self._batch_size = batch_size
         self._urgent, self._background = Worker("topics", state.bell), Worker("probes", state.bell)
-        self._topics: dict[str, Topic] = {}  # never forgotten: one may still have records parked
+        self._topics: dict[str, Topic] = {}  # never forgotten: one may still have records waiting
         self._probes: dict[str, tuple[float, float]] = {}  # by refused topic: when next, and the last delay
 
     def learn(self, names: Collection[str]) -> Task[None]:

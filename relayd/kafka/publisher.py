@@ -63,6 +63,8 @@ class Publisher:
         return {"enable.gapless.guarantee": True, "message.timeout.ms": 0}
 
     def poll(self) -> None:
+        """Take the records that wait in the lanes, and serve the acknowledgements that have come."""
+        self.lanes.hand_over()
         self._producer.poll(0)
 
     def flush(self, timeout: float) -> None:

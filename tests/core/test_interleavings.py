@@ -129,6 +129,8 @@ class World:
         self.cursor.add(batch)
 
     def acknowledge(self, unreliable=True):
+        if not unreliable or self.rng.random() < 0.7:
+            self.dispatcher.lanes.hand_over()
         if not (busy := [lane for lane, queue in self.queues.items() if queue]):
             return
         lane = self.rng.choice(busy)

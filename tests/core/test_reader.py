@@ -30,11 +30,15 @@ class Bench:
         )
         topic = dispatcher.topics["a",] = Topic("a", TopicFacts(1, 1000))
         topic.warm = [True]
+        self.lanes = dispatcher.lanes
 
     def read(self, *sequence):
         self.reader.frames += sequence
         batch = self.cursor.new_batch()
-        self.reader.read(batch)
+        try:
+            self.reader.read(batch)
+        finally:
+            self.lanes.hand_over()
         return batch
 
     def headers(self, name):
