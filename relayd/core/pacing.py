@@ -6,7 +6,7 @@ appends to its buffer. Left so long that the buffer fills, it stops. So while th
 socket in one gulp, and come back when another good gulp has piled up. While it is caught up, read at once.
 """
 
-from itertools import pairwise
+from operator import sub
 
 from relayd.core.pgoutput import KEEPALIVE, send_time
 
@@ -22,25 +22,27 @@ class Pacer:
         self._read_at = 0.0
         self._last_sent = 0
         self._log_ended = False
+        self._size = self._longest_gap = 0  # of this gulp: bytes, and microseconds between sends
 
-    def gulped(self, chunks: list[list[bytes]], size: int, now: float) -> None:
-        last = chunks[-1][-1]
-        before, self._last_sent, self._read_at = self._last_sent, send_time(last), now
-        self._log_ended = last[0] == KEEPALIVE  # the walsender sends one before it waits for more
+    def gulping(self, now: float) -> None:
+        self._read_at, self._size, self._longest_gap = now, 0, 0
+
+    def took(self, frames: list[bytes], size: int) -> None:
+        before, self._last_sent = self._last_sent, send_time(frames[-1])
+        self._log_ended = frames[-1][0] == KEEPALIVE  # the walsender sends one before it waits for more
+        self._size += size
         if self.behind:
-            times = [
-                before,
-                *(send_time(frame) for chunk in chunks for frame in chunk[::64]),
-                self._last_sent,
-            ]
-            # It waited either for room in its buffer or for commits. Both call for coming back sooner.
-            sender_waited = max(b - a for a, b in pairwise(times)) > self._period * 0.7e6
-            factor = 0.8 if sender_waited or size > GULP else 1.2
-            self._period = min(max(self._period * factor, SHORTEST), LONGEST)
+            times = [before, *map(send_time, frames[::256]), self._last_sent]
+            self._longest_gap = max(self._longest_gap, *map(sub, times[1:], times))
 
     def digested(self, commit_time: int) -> None:
         """The gulp is dealt with. `commit_time` is that of its newest transaction."""
-        self.behind = self._last_sent - commit_time > BEHIND and not self._log_ended
+        if self.behind and self._size:
+            # The walsender waited either for room in its buffer or for commits. Both call for coming back sooner.
+            sender_waited = self._longest_gap > self._period * 0.7e6
+            factor = 0.8 if sender_waited or self._size > GULP else 1.2
+            self._period = min(max(self._period * factor, SHORTEST), LONGEST)
+        self.behind = self._size > 0 and self._last_sent - commit_time > BEHIND and not self._log_ended
 
     def pause(self, now: float) -> float:
         """How much longer to leave the socket alone."""

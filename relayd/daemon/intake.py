@@ -5,7 +5,7 @@ import time
 from relayd.core.cursor import Cursor
 from relayd.core.dispatch import CannotStore, UnknownTopics
 from relayd.core.faults import Transient
-from relayd.core.pacing import GULP, Pacer
+from relayd.core.pacing import Pacer
 from relayd.core.pgoutput import unix_time
 from relayd.core.reader import Reader, UnvettedLayout
 from relayd.daemon.monitor import Monitor, Observation
@@ -13,7 +13,7 @@ from relayd.daemon.tasks import Task, sleep
 from relayd.daemon.topic_watch import TopicWatch
 from relayd.postgres.stream import Stream
 
-CHUNK = 256 << 10  # bytes of frames for each turn of the loop
+CHUNK = 96 << 10  # bytes of frames for each turn of the loop
 
 
 class Intake:
@@ -37,7 +37,7 @@ class Intake:
         self._topics = topics
         self._monitor = monitor
         self._silence_limit = silence_limit
-        self._chunks: list[list[bytes]] = []
+        self._gulping = False
         self._standby_lsn = 0
         self._reported_at = 0.0
         self._reported_lsn = 0
@@ -45,22 +45,18 @@ class Intake:
 
     @property
     def has_frames(self) -> bool:
-        return bool(self.reader.frames or self._chunks)
+        return bool(self.reader.frames) or self._gulping
 
-    def _gulp(self) -> None:
-        total, size = 0, CHUNK
-        while size >= CHUNK and total < 2 * GULP:
-            frames, size = self.stream.read(CHUNK)
-            total += size
-            if frames:
-                self._chunks.append(frames)
+    def _fetch(self) -> None:
         now = time.monotonic()
-        if total:
+        if not self._gulping:
+            self._pacer.gulping(now)
+        self.reader.frames, size = self.stream.read(CHUNK)
+        self._gulping = size >= CHUNK
+        if size:
             self.heard_at = now
-            self._pacer.gulped(self._chunks, total, now)
-        else:
-            self._pacer.behind = False
-        if now - self.heard_at > self._silence_limit:
+            self._pacer.took(self.reader.frames, size)
+        elif now - self.heard_at > self._silence_limit:
             raise Transient(
                 "postgres_stalled",
                 f"The stream is connected, but has been silent for {self._silence_limit:g} s.",
@@ -68,13 +64,15 @@ class Intake:
 
     def take(self) -> None:
         """Deal with one chunk of frames, if there is any."""
+        if not self.reader.frames:
+            self._fetch()
+        if self.reader.frames:
+            self._read()
         if not self.has_frames:
-            self._gulp()
+            self._pacer.digested(self.reader.commit_time)
+
+    def _read(self) -> None:
         reader = self.reader
-        if not reader.frames:
-            if not self._chunks:
-                return
-            reader.frames = self._chunks.pop(0)
         batch = self._cursor.new_batch()
         try:
             reader.read(batch)
@@ -88,8 +86,6 @@ class Intake:
         if batch.topics or batch.changes or batch.dropped or batch.lsn > self._cursor.added_lsn:
             self._cursor.add(batch)
         self.clear_obstacle()
-        if not self.has_frames:
-            self._pacer.digested(reader.commit_time)
 
     def clear_obstacle(self) -> None:
         if self.obstacle and next(self.obstacle, "ended"):

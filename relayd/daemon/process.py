@@ -12,6 +12,7 @@ from queue import Empty, SimpleQueue
 import structlog
 
 from relayd.core.faults import ConfigError, NeedsOperator
+from relayd.daemon.allocator import tune_allocator
 from relayd.daemon.monitor import KafkaMonitor, Monitor, Observation
 from relayd.daemon.notices import Notices
 from relayd.daemon.pruner import Pruner
@@ -71,6 +72,7 @@ class Daemon:
             http="{}:{}".format(*http.server_address),
         )
         kafka = KafkaMonitor(state)
+        tune_allocator()
         gc.freeze()  # spares every later collection the imported modules
         gc.set_threshold(20_000)  # the loop makes no cycles
         self._spawn("monitor", self._monitor.run)

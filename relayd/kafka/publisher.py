@@ -26,7 +26,7 @@ PARTITIONERS = {
 
 # Records linger, so that a backlog goes out in large batches. Once caught up, the relay flushes, which cuts that short.
 _DEFAULTS: dict[str, Any] = {
-    "linger.ms": 10,
+    "linger.ms": 5,
     "enable.sparse.connections": False,  # connecting on demand adds up to half a second to a takeover
     "batch.size": 900_000,  # a partition has one batch in flight, so to a distant broker this sets the rate
     "message.max.bytes": LARGEST_REQUEST,
@@ -102,7 +102,7 @@ class TransactionalPublisher(Publisher):
         """
         topic, key = self._address
         delivery = Batch([])
-        self._producer.produce(topic, msgspec.json.encode(record), key.encode(), 0, delivery.on_delivery)
+        self.lanes.produce(topic, msgspec.json.encode(record), key.encode(), 0, delivery.on_delivery)
         while not delivery.acked:
             if delivery.failures:
                 raise failure_of(*delivery.failures[0])

@@ -12,10 +12,13 @@ from psycopg import pq, sql
 
 from relayd.core.faults import NeedsOperator, Transient
 from relayd.core.mark import RECOVER
+from relayd.core.pacing import GULP
 from relayd.core.pgoutput import status_update
 from relayd.postgres.holder import Holder
 
 log = structlog.get_logger()
+
+_READS_ON = 32 << 10  # with more bytes than this, libpq reads on until the socket is empty or its buffer full
 
 
 class Stream:
@@ -26,7 +29,7 @@ class Stream:
         self._pgconn = conn.pgconn
         self._warning: str | None = None
         self._over = False
-        self._doublings = 3
+        self._taken = self._largest = 0  # bytes of frames from the last refill, and from any
         conn.add_notice_handler(self._on_notice)
         if conn.info.parameter_status("server_encoding") == "SQL_ASCII":
             conn.configure({"client_encoding": "SQL_ASCII"})  # or one invalid byte stops the slot for good
@@ -44,26 +47,25 @@ class Stream:
             raise _ended(result)
 
     def read(self, limit: int) -> tuple[list[bytes], int]:
-        """The frames that have arrived, up to about `limit` bytes, and their size. Less means no more for now."""
+        """Frames that have arrived, up to about `limit` bytes, and their size. Less ends a gulp.
+
+        A gulp stays in libpq's buffer until it is asked for: a few frames at a time fit the processor's cache.
+        """
         frames: list[bytes] = []
         get_copy_data, append, total, refills = self._pgconn.get_copy_data, frames.append, 0, 0
         while not self._over:
-            size, data = get_copy_data(1)
-            if size > 0:
-                refills = 0
-                while size > 0:
-                    append(data.tobytes())
-                    total += size
-                    size, data = get_copy_data(1)
+            before, size = total, 0
+            while total < limit:
+                size, data = get_copy_data(1)
+                if size <= 0:
+                    break
+                append(data.tobytes())
+                total += size
             self._over = size < 0
-            # Twice, because TLS can hold the rest of a record that the socket no longer shows.
-            if self._over or total >= limit or (refills >= 2 and not self._readable.poll(0)):
-                break
-            try:
-                self._refill(busy=total > 8192)
-            except psycopg.OperationalError:
-                if not frames:
-                    raise
+            if total > before:
+                self._taken += total - before
+                refills = 0
+            if self._over or total >= limit or not self._refill(refills, must=not frames):
                 break
             refills += 1
         if self._warning:
@@ -72,14 +74,22 @@ class Stream:
             raise _ended(self._result(1))
         return frames, total
 
-    def _refill(self, *, busy: bool) -> None:
-        """libpq's buffer has no bound of its own, so it is filled only when it has no whole frame."""
-        self._pgconn.consume_input()
-        if (
-            busy and self._doublings
-        ):  # filling a full buffer doubles it; from 16 KB, that saves most system calls
-            self._doublings -= 1
+    def _refill(self, in_vain: int, *, must: bool) -> bool:
+        """False if the gulp is over. libpq's buffer has no bound of its own: call only when it has no whole frame."""
+        taken, self._taken = self._taken, 0
+        self._largest = max(self._largest, taken)
+        # Twice, because TLS can hold the rest of a record that the socket no longer shows.
+        if taken > _READS_ON or (in_vain >= 2 and not self._readable.poll(0)):
+            return False
+        try:
             self._pgconn.consume_input()
+            if self._largest < GULP:  # filling a full buffer doubles it
+                self._pgconn.consume_input()
+        except psycopg.OperationalError:
+            if must:
+                raise
+            return False
+        return True
 
     def report(self, received_lsn: int, confirmed_lsn: int, *, reply: bool) -> None:
         self._pgconn.put_copy_data(status_update(received_lsn, confirmed_lsn, time.time(), reply=reply))
