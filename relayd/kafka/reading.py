@@ -36,7 +36,9 @@ def offsets(
     return found
 
 
-def read(cluster: Cluster, spans: Mapping[Place, range]) -> Generator[list[Any], None, None]:
+def read(
+    cluster: Cluster, spans: Mapping[Place, range], page_size: int = 2048
+) -> Generator[list[Any], None, None]:
     """Pages of the messages at these offsets. Each page is of one partition, and they are in order for each."""
     ends = {place: span.stop for place, span in spans.items() if span}
     if not ends:
@@ -57,7 +59,7 @@ def read(cluster: Cluster, spans: Mapping[Place, range]) -> Generator[list[Any],
         heard_at, count = time.monotonic(), 16
         while ends:
             if messages := consumer.consume(count, 0.02):
-                count = 16 if sum(map(len, messages)) > _LARGE * len(messages) else min(count * 4, 2048)
+                count = 16 if sum(map(len, messages)) > _LARGE * len(messages) else min(count * 4, page_size)
                 for place, page in _by_place(messages):
                     end, ended = ends.get(place, -1), False
                     if any(map(Message.error, page)) or page[-1].offset() >= end:

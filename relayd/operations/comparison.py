@@ -40,8 +40,8 @@ from relayd.kafka import reading
 from relayd.kafka.publisher import PARTITIONERS
 from relayd.kafka.reading import Place
 from relayd.kafka.topics import Cluster
-from relayd.operations.spill import BUCKETS, IN_MEMORY, Spill, keep
-from relayd.operations.undelivered import Undelivered
+from relayd.operations.spill import BUCKETS, IN_MEMORY, PAGE, Spill, keep, parts
+from relayd.operations.undelivered import Reasons, Undelivered
 
 log = structlog.get_logger()
 
@@ -163,7 +163,7 @@ class Comparison:
     def _read(self, places: set[Place]) -> None:
         spans = {place: self.partitions[place].span for place in places}
         done, total = 0, sum(map(len, spans.values()))
-        for page in reading.read(self._cluster, spans):
+        for page in reading.read(self._cluster, spans, PAGE):
             self._take(page)
             done += len(page)
             self._progress("reading topics", records=done, of=total)
@@ -224,8 +224,8 @@ class Comparison:
         self.counts.clear()
         self.strays.clear()
         truncated = any(partition.span.start for partition in self.partitions.values())
-        for number in range(BUCKETS):
-            self._join(number, truncated)
+        for number, (rows, copies) in parts(self._rows, self._copies):
+            self._join(rows, keep(copies), self._undelivered.reasons(number), truncated)
             self._progress("comparing", percent=100 * number // BUCKETS)
         self._undelivered.close()
         if 1 not in self._suspects:
@@ -234,12 +234,12 @@ class Comparison:
             _limit_removals(partition)
         self.counts.clear()
         lanes, pairing = Spill(Event, _LANE), Pairing(self._home, keep)
-        for number in range(BUCKETS):
-            events = pairing.events(keep(self._rows.read(number)), keep(self._copies.read(number)))
+        for number, (rows, copies) in parts(self._rows, self._copies):
+            events = pairing.events(keep(rows), keep(copies))
             lanes.add(self._gather(events, self._undelivered.reasons(number)))
             self._progress("gathering keys", percent=100 * number // BUCKETS)
-        for number in range(BUCKETS):
-            for _, group in groupby(keep(lanes.read(number), _LANE), _LANE):
+        for number, (events,) in parts(lanes):
+            for _, group in groupby(keep(events, _LANE), _LANE):
                 of_key = keep(group)
                 if row := next((event.row for event in of_key if event.row), None):
                     yield History(
@@ -251,14 +251,12 @@ class Comparison:
         self._progress("judging a key with many events")
         return keep(entries, key)
 
-    def _join(self, number: int, truncated: bool) -> None:
-        copies = keep(self._copies.read(number))
+    def _join(self, rows: Iterable[Expected], copies: Run[Copy], waiting: Reasons, truncated: bool) -> None:
         found = {copy.identity: copy for copy in copies}
         if len(found) < len(copies) and not self._replaying:
             self._suspect(copy for copy in copies if found[copy.identity] is not copy)
-        waiting = self._undelivered.reasons(number)
         delivered, unusual = 0, set()
-        for row in self._rows.read(number):
+        for row in rows:
             copy = found.pop(row.identity, None)
             if copy is not None:
                 delivered += row.flags & CHOSEN
@@ -289,7 +287,7 @@ class Comparison:
         if copy.offset <= partition.early_until and rank > partition.early.get(outbox, 0):
             partition.early[outbox] = rank
 
-    def _gather(self, events: Iterable[Event], waiting: Callable[[int], str | None]) -> Iterator[Event]:
+    def _gather(self, events: Iterable[Event], waiting: Reasons) -> Iterator[Event]:
         """The suspect keys' events. The others are counted again."""
         suspects, counts = self._suspects, self.counts
         for event in events:

@@ -12,6 +12,7 @@ from relayd.core.key_history import Expected
 from relayd.core.layout import Row
 from relayd.core.routing import Plan, Routed, Unroutable
 from relayd.operations.choice import Choice, key_column
+from relayd.operations.spill import PAGE
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection
 from relayd.postgres.history import NEXT_XID, mapping_of, route_versions, router_of
@@ -114,7 +115,9 @@ class Expectation:
         route, outbox, has_id, rank = self.plan.route, self.name, self.id_header, first_rank
         self.last_rank = rank
         row: Any
-        for rows in pages(conn, self._ordered.select(*extras, join=skipped.join, where=where)):
+        for rows in pages(
+            conn, self._ordered.select(*extras, join=skipped.join, where=where), page_rows=PAGE
+        ):
             page = []
             for row in rows:
                 rank += 1

@@ -18,10 +18,12 @@ from relayd.core.key_history import Run
 
 T = TypeVar("T")
 
-BUCKETS = 512
-IN_MEMORY = 25_000  # entries of one run
+# So few entries are still in the processor's cache when they are written, which halves the cost of that.
+PAGE = 512
+_BITS = 5
+BUCKETS = 1 << _BITS
+IN_MEMORY = 25_000  # entries of one run, or of one part
 _MASK = BUCKETS - 1
-_BUFFERED = 8192  # entries; few enough to be written while the processor still has them in its cache
 _BLOCK = 256  # entries that are read from a run at a time
 _FAN_IN = 128  # runs that are merged at a time
 
@@ -73,28 +75,48 @@ class _File:
 
 
 class Spill(Generic[T]):
-    """Entries in buckets, by the low bits of a number."""
+    """Entries in buckets, by some bits of a number."""
 
-    def __init__(self, kind: type[T], number: Callable[[T], int]) -> None:
-        self._number = number
+    def __init__(self, kind: type[T], number: Callable[[T], int], shift: int = 0) -> None:
+        self.sizes = [0] * BUCKETS  # but for the last page
+        self._kind, self._number, self._shift = kind, number, shift
         self._buffers: list[list[T]] = [[] for _ in range(BUCKETS)]
         self._buffered = 0
         self._file = _File(kind)
         self._extents = [array("q") for _ in range(BUCKETS)]
 
     def add(self, entries: Iterable[T]) -> None:
-        buffers, rest = self._buffers, iter(entries)
-        while page := list(islice(rest, 1024)):
+        buffers, shift, rest = self._buffers, self._shift, iter(entries)
+        while page := list(islice(rest, PAGE - self._buffered)):
             for number, entry in zip(map(self._number, page), page, strict=True):
-                buffers[number & _MASK].append(entry)
+                buffers[number >> shift & _MASK].append(entry)
             self._buffered += len(page)
-            if self._buffered >= _BUFFERED:
+            if self._buffered == PAGE:
                 self._file.write(pair for pair in zip(self._extents, buffers, strict=True) if pair[1])
+                self.sizes = [size + len(buffer) for size, buffer in zip(self.sizes, buffers, strict=True)]
                 buffers[:], self._buffered = [[] for _ in range(BUCKETS)], 0
 
     def read(self, bucket: int) -> Iterator[T]:
         """In the order that they were added."""
         return chain(chain.from_iterable(self._file.read(self._extents[bucket])), self._buffers[bucket])
+
+    def split(self, bucket: int) -> "Spill[T]":
+        finer = Spill(self._kind, self._number, self._shift + _BITS)
+        finer.add(self.read(bucket))
+        return finer
+
+
+def parts(*spills: Spill[Any]) -> Iterator[tuple[int, list[Iterator[Any]]]]:
+    """A bucket, and from each spill some of that bucket's entries. Those with one number come in one part.
+
+    A part is small enough for memory, unless most of its entries have one number.
+    """
+    for bucket in range(BUCKETS):
+        if any(IN_MEMORY <= each.sizes[bucket] < sum(each.sizes) / 2 for each in spills):
+            for _, part in parts(*(each.split(bucket) for each in spills)):
+                yield bucket, part
+        else:
+            yield bucket, [each.read(bucket) for each in spills]
 
 
 class _FileRun(Generic[T]):

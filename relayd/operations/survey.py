@@ -13,7 +13,7 @@ from relayd.kafka.topics import Cluster
 from relayd.operations.choice import Choice
 from relayd.operations.comparison import Comparison
 from relayd.operations.expectation import Expectation, Loss
-from relayd.operations.spill import BUCKETS, Spill
+from relayd.operations.spill import Spill, parts
 from relayd.operations.undelivered import Undelivered
 from relayd.postgres import backlog, resends
 from relayd.postgres.catalog import Table
@@ -200,7 +200,7 @@ class Survey(ExitStack):
         )
 
     def _pages(self) -> Iterator[list[Item]]:
-        items = chain.from_iterable(map(self._items.read, range(BUCKETS)))
+        items = chain.from_iterable(part for _, (part,) in parts(self._items))
         while page := list(islice(items, _PAGE)):
             yield page
 

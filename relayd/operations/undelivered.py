@@ -3,9 +3,12 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from typing import TypeAlias
 
 from relayd.core.key_history import HELD, IN_FLIGHT
 from relayd.operations.spill import Spill
+
+Reasons: TypeAlias = Callable[[int], str | None]  # by identity
 
 _PATIENCE = 3.0  # seconds for which a copy of the slot may hold WAL unread
 
@@ -18,6 +21,7 @@ class Undelivered(ExitStack):
         self._known = {reason: Spill(int, int) for reason in (IN_FLIGHT, HELD)}
         self._unread: Iterable[int] = ()
         self._since = time.monotonic()
+        self._bucket, self._found = -1, dict[int, str]()
 
     def in_flight(self, identities: Iterable[int]) -> None:
         """They are read later, if at all, and never after `close`."""
@@ -36,15 +40,14 @@ class Undelivered(ExitStack):
             self._known[IN_FLIGHT].add(self._unread)
             self.close()
 
-    def reasons(self, bucket: int) -> Callable[[int], str | None]:
+    def reasons(self, bucket: int) -> Reasons:
         """For the identities in one bucket."""
-        found: dict[int, str] | None = None
 
         def reason(identity: int) -> str | None:
-            nonlocal found
-            if found is None:
+            if self._bucket != bucket:
                 self._read()
-                found = {each: why for why, known in self._known.items() for each in known.read(bucket)}
-            return found.get(identity)
+                self._bucket = bucket
+                self._found = {each: why for why, known in self._known.items() for each in known.read(bucket)}
+            return self._found.get(identity)
 
         return reason

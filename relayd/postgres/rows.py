@@ -21,7 +21,7 @@ from relayd.settings.outboxes import OutboxSettings
 ORDER_COMMENT = "relayd: the order of insertion"
 
 _CHUNK_ROWS = 64
-_PAGE_ROWS, _PAGE_BYTES = 2048, 4 << 20
+_PAGE_BYTES = 4 << 20
 
 
 def connect_for_reading(settings: PostgresSettings) -> Connection:
@@ -32,7 +32,9 @@ def connect_for_reading(settings: PostgresSettings) -> Connection:
     return conn
 
 
-def pages(conn: Connection, query: str, *, binary: bool = False) -> Iterator[list[Row]]:
+def pages(
+    conn: Connection, query: str, *, binary: bool = False, page_rows: int = 2048
+) -> Iterator[list[Row]]:
     """The result, as the server sends it, a few megabytes at a time. Stopping early closes the connection."""
     raw = conn.info.parameter_status("server_encoding") == "SQL_ASCII"
     if raw:  # as for the stream: its bytes need not be valid UTF-8
@@ -53,7 +55,7 @@ def pages(conn: Connection, query: str, *, binary: bool = False) -> Iterator[lis
                 rows = loader.load_rows(0, result.ntuples, tuple)
                 page += rows
                 size += sum(map(len, filter(None, chain.from_iterable(rows))))
-                if len(page) >= _PAGE_ROWS or size >= _PAGE_BYTES:
+                if len(page) >= page_rows or size >= _PAGE_BYTES:
                     yield page
                     page, size = [], 0
         finished = True

@@ -1,5 +1,6 @@
 """Judging one key, and resuming a run of rows, over generated histories."""
 
+from operator import itemgetter
 from unittest.mock import patch
 
 import pytest
@@ -136,6 +137,22 @@ def test_rows_that_share_an_id_share_its_records_by_value(written, arrived):
     for value in set(written):
         firsts = [e.first[1] for e in events if e.row and e.row.value == value and e.verdict == "delivered"]
         assert firsts == [at for at, found in enumerate(arrived) if found == value][: written.count(value)]
+
+
+@settings(seeded, max_examples=30)
+@given(st.lists(st.integers(-(2**11), 2**11), min_size=20, max_size=60), st.integers(0, 100))
+def test_parts_keep_each_number_together_and_in_order(numbers, hot):
+    entries = list(enumerate([*(number * 8 for number in numbers), *[8] * hot]))
+    with patch.multiple(spill, IN_MEMORY=2, PAGE=3):
+        left, right = (spill.Spill(tuple, itemgetter(1)) for _ in range(2))
+        left.add(entries)
+        right.add(entries[::2])
+        found = [[list(each) for each in part] for _, part in spill.parts(left, right)]
+    assert sorted(entry for part, _ in found for entry in part) == entries
+    for part, halved in found:
+        together = {number for _, number in part}
+        assert part == [entry for entry in entries if entry[1] in together]
+        assert halved == [entry for entry in part if entry[0] % 2 == 0]
 
 
 def test_a_missing_event_is_older_than_one_that_committed_after_the_snapshot():
