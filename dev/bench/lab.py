@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+from collections import deque
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -82,10 +83,12 @@ class Lab(ExitStack):
     def interleave(self, runners, runs=None):
         """Call each of `{name: function}` once a round, and return `{name: [what it returned, ...]}`."""
         results = {name: [] for name in runners}
+        order = deque(runners)
         for _ in range(runs or self.runs):
-            for name, runner in runners.items():
-                results[name].append(runner())
+            for name in order:
+                results[name].append(runners[name]())
                 print(f"  {name}: {_brief(results[name][-1])}", file=sys.stderr, flush=True)
+            order.rotate(-1)  # so that none always follows the writing of the backlog
         return results
 
     def hardware(self):
