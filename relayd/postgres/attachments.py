@@ -18,17 +18,23 @@ from relayd.postgres.schema import OutboxRecord, require_set_up
 
 # Attaching or detaching rewrites the catalog row of every column but the system's. So an inherited column whose
 # row is still from the same command as that of `ctid` shows a table that has been a partition from its start.
+# But a change that is rolled back leaves its own command's number in `cmin`. Two things give that away: `xmax`,
+# until the row is frozen, and a column from the same command as the row in pg_inherits, as attaching makes them.
 _ATTACHMENTS = """
 WITH RECURSIVE tree AS (
-    SELECT inhrelid, xmin::text, ARRAY[inhrelid] AS path FROM pg_inherits WHERE inhparent = %s
-    UNION ALL SELECT i.inhrelid, i.xmin::text, path || i.inhrelid
+    SELECT inhrelid, xmin::text, cmin::text, ARRAY[inhrelid] AS path FROM pg_inherits WHERE inhparent = %s
+    UNION ALL SELECT i.inhrelid, i.xmin::text, i.cmin::text, path || i.inhrelid
     FROM tree JOIN pg_class c ON c.oid = tree.inhrelid AND relkind = 'p' JOIN pg_inherits i ON i.inhparent = c.oid
 )
 SELECT inhrelid || ':' || tree.xmin, path,
        (SELECT format('%%s.%%I', relnamespace::regnamespace, relname) FROM pg_class WHERE oid = inhrelid) AS name,
-       ARRAY(SELECT xmin || ':' || cmin FROM pg_attribute WHERE attrelid = inhrelid AND attnum = -1)
-           && ARRAY(SELECT xmin || ':' || cmin FROM pg_attribute WHERE attrelid = inhrelid AND attinhcount > 0)
-FROM tree ORDER BY name
+       (system && untouched AND tree.xmin || ':' || tree.cmin <> ALL (inherited)) IS TRUE
+FROM tree, LATERAL (
+    SELECT array_agg(command) FILTER (WHERE attnum = -1 AND xmax = 0) AS system,
+           array_agg(command) FILTER (WHERE attinhcount > 0 AND xmax = 0) AS untouched,
+           array_agg(command) FILTER (WHERE attinhcount > 0) AS inherited
+    FROM pg_attribute a, concat(a.xmin, ':', a.cmin) AS command WHERE attrelid = inhrelid
+) commands ORDER BY name
 """
 
 

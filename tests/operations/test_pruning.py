@@ -229,6 +229,37 @@ def test_partitions_that_brought_no_rows_are_pruned_unasked(partitioned, relayd)
     assert doubted(relay) == ["relayd setup --trust-partition public.returned"]
 
 
+@pytest.mark.core
+def test_ddl_that_was_rolled_back_earns_a_partition_no_trust(partitioned, relayd):
+    database = partitioned
+    database.sql("ALTER TABLE outbox ADD PRIMARY KEY (id, created_at), ADD CHECK (type <> '')")
+    relay = relayd(database)
+    relay.cli("setup")
+    database.sql(
+        """CREATE TABLE born PARTITION OF outbox (payload NOT NULL DEFAULT '')
+           FOR VALUES FROM ('2000-01-01') TO ('2001-01-01')"""
+    )
+    database.emit(created_at="2000-06-01")
+    undone = {
+        "altered": "ALTER TABLE altered ALTER payload SET STATISTICS 5",
+        "detached": "ALTER TABLE outbox DETACH PARTITION detached",
+        "dropped": "DROP TABLE dropped",
+    }
+    for year, (table, statement) in enumerate(undone.items(), 2001):
+        with database.connect(autocommit=False) as conn:
+            conn.execute(f"CREATE TABLE {table} (LIKE outbox INCLUDING ALL)")
+            database.emit(table=table, created_at=f"{year}-06-01", connection=conn)
+            conn.execute(attach(table, year))
+            conn.commit()
+            conn.execute(statement)
+            conn.rollback()
+
+    fixes = [f"relayd setup --trust-partition public.{table}" for table in undone]
+    assert doubted(relay) == fixes
+    database.sql("VACUUM (FULL, FREEZE) pg_attribute, pg_inherits")
+    assert doubted(relay) == fixes
+
+
 def test_recover_keeps_trusting_partitions_that_a_restore_attached_anew(partitioned, relayd):
     database = partitioned
     relay = relayd(database, {"outboxes": {"default": {"order_by": "created_at"}}})
