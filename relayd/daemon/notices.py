@@ -28,7 +28,7 @@ class Notices:
     def __init__(self, state: State, monitor: Monitor) -> None:
         self._state = state
         self._monitor = monitor
-        self._noted: str | None = None  # the reason for which this relay is on record as halted
+        self._noted: str | None = None  # the message with which this relay is on record as halted
         self._reviewed: dict[str, tuple[set[int], float]] = {}  # by outbox: its partitions then, and when
         self._warned: set[str] = set()
 
@@ -59,11 +59,11 @@ class Notices:
             due = False
         else:
             responsible = active or seen.catalog.server.holder_pid is None
-            due = responsible and (record.halt is None or fault.reason != self._noted)
+            due = responsible and (record.halt is None or str(fault) != self._noted)
         if due:
             with closing(state.connect(state.settings.postgres.sender_timeout)) as conn:
                 note_halt(conn, record.slot, fault)
-            self._noted = fault.reason if fault else None
+            self._noted = str(fault) if fault else None
 
     def _review(self, slot: str, name: str, table: Table) -> None:
         state, partitions = self._state, set(table.descendants)

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import structlog
 
+from relayd.core.dispatch import CannotStore
 from relayd.core.faults import NeedsOperator
 from relayd.core.mark import Mark
 from relayd.core.routing import Router
@@ -77,6 +78,9 @@ class State:
         reason = fault.reason if fault else None
         if fault and reason != self.metrics.halted:
             self.metrics.errors["halt"] += 1
+        # The stream can get past one event, and stop at the next for the same reason.
+        moved_on = isinstance(fault, CannotStore) and str(fault) != str(self.fault)
+        if fault and (reason != self.metrics.halted or moved_on):
             log.error("halted", reason=reason, detail=str(fault))
         elif self.metrics.halted and not fault:
             log.info("resumed", reason=self.metrics.halted)

@@ -277,8 +277,13 @@ def note_halt(conn: Connection, slot: str, fault: NeedsOperator | None) -> None:
     if fault is None:
         update_slot(conn, slot, halt=None)
         return
-    halt = "jsonb_build_object('reason', %s::text, 'message', %s::text, 'since', now())"
-    conn.execute(f"UPDATE relayd.slots SET halt = {halt} WHERE slot = %s", [fault.reason, str(fault), slot])
+    conn.execute(
+        """UPDATE relayd.slots SET halt = jsonb_build_object(
+               'reason', %(reason)s::text, 'message', %(message)s::text,
+               'since', CASE halt ->> 'reason' WHEN %(reason)s::text THEN halt -> 'since' ELSE to_jsonb(now()) END
+           ) WHERE slot = %(slot)s""",
+        {"reason": fault.reason, "message": str(fault), "slot": slot},
+    )
 
 
 def _assignments(values: Mapping[str, Any]) -> sql.Composed:

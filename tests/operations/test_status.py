@@ -64,9 +64,19 @@ def test_a_halt_is_shown_until_its_cause_clears(outbox, relayd):
     routes = [{"when": {"type": "Happened"}, "topic": outbox.topic}]
     relay = relayd(outbox, {"dead_letters": {"policy": "halt"}, "outboxes": {"default": {"routes": routes}}})
     relay.start()
-    outbox.emit(type="Unknown")
+    with outbox.connect(autocommit=False) as conn:
+        first, second = (outbox.emit(type=kind, connection=conn) for kind in ("Unknown", "Stranger"))
     relay.wait_for(lambda: outbox.value("SELECT halt FROM relayd.slots"), "the halt was noted")
-    assert [status(relay, expect=1)["halt"]["reason"]] == relay.halted()
+    halt = status(relay, expect=1)["halt"]
+    assert [halt["reason"]] == relay.halted()
+    assert first in halt["message"]
+
+    routes = [{"when": {"type": "Unknown"}, "drop": True}]
+    relay.configure({"outboxes": {"default": {"routes": routes}}})
+    relay.send(signal.SIGHUP)
+    noted = "SELECT halt ->> 'message' FROM relayd.slots"
+    relay.wait_for(lambda: second in (outbox.value(noted) or ""), "the next event was named", 20)
+    relay.wait_log(second)
 
     relay.configure({"outboxes": {"default": {"routes": [{"topic": outbox.topic}]}}})
     relay.send(signal.SIGHUP)
