@@ -20,12 +20,13 @@ class Pacer:
         self.behind = False
         self._period = 0.004
         self._read_at = 0.0
-        self._last_sent = 0
+        self._sent_before = self._last_sent = 0  # send times that end the last gulp, and this one so far
         self._log_ended = False
         self._size = self._longest_gap = 0  # of this gulp: bytes, and microseconds between sends
 
     def gulping(self, now: float) -> None:
         self._read_at, self._size, self._longest_gap = now, 0, 0
+        self._sent_before = self._last_sent
 
     def took(self, frames: list[bytes], size: int) -> None:
         before, self._last_sent = self._last_sent, send_time(frames[-1])
@@ -40,7 +41,9 @@ class Pacer:
         if self.behind and self._size:
             # The walsender waited either for room in its buffer or for commits. Both call for coming back sooner.
             sender_waited = self._longest_gap > self._period * 0.7e6
-            factor = 0.8 if sender_waited or self._size > GULP else 1.2
+            # By the sender's rate: a gulp is also large when the one before took long, which no pause can mend.
+            too_much = self._size * self._period * 1e6 > GULP * (self._last_sent - self._sent_before)
+            factor = 0.8 if sender_waited or too_much else 1.2
             self._period = min(max(self._period * factor, SHORTEST), LONGEST)
         self.behind = self._size > 0 and self._last_sent - commit_time > BEHIND and not self._log_ended
 

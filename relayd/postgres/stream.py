@@ -29,6 +29,7 @@ class Stream:
         self._pgconn = conn.pgconn
         self._warning: str | None = None
         self._over = False
+        self._lost: psycopg.OperationalError | None = None
         self._taken = self._largest = 0  # bytes of frames from the last refill, and from any
         conn.add_notice_handler(self._on_notice)
         if conn.info.parameter_status("server_encoding") == "SQL_ASCII":
@@ -65,31 +66,34 @@ class Stream:
             if total > before:
                 self._taken += total - before
                 refills = 0
-            if self._over or total >= limit or not self._refill(refills, must=not frames):
+            if self._over or total >= limit or self._lost or not self._refill(refills):
                 break
             refills += 1
         if self._warning:
             raise NeedsOperator("publication_changed", f"Postgres warned: {self._warning}. {RECOVER}")
         if self._over and not frames:
             raise _ended(self._result(1))
+        if self._lost and not frames:
+            raise self._lost
         return frames, total
 
-    def _refill(self, in_vain: int, *, must: bool) -> bool:
+    def _refill(self, in_vain: int) -> bool:
         """False if the gulp is over. libpq's buffer has no bound of its own: call only when it has no whole frame."""
         taken, self._taken = self._taken, 0
         self._largest = max(self._largest, taken)
         # Twice, because TLS can hold the rest of a record that the socket no longer shows.
         if taken > _READS_ON or (in_vain >= 2 and not self._readable.poll(0)):
             return False
+        self._consume()
+        if self._largest < GULP:  # filling a full buffer doubles it
+            self._consume()
+        return True
+
+    def _consume(self) -> None:
         try:
             self._pgconn.consume_input()
-            if self._largest < GULP:  # filling a full buffer doubles it
-                self._pgconn.consume_input()
-        except psycopg.OperationalError:
-            if must:
-                raise
-            return False
-        return True
+        except psycopg.OperationalError as error:
+            self._lost = self._lost or error
 
     def report(self, received_lsn: int, confirmed_lsn: int, *, reply: bool) -> None:
         self._pgconn.put_copy_data(status_update(received_lsn, confirmed_lsn, time.time(), reply=reply))
