@@ -160,6 +160,28 @@ class Relayd:
             server.stop()
 
 
+def reader_command(module, lab, backlog, slot, **arguments):
+    """Runs one of the benchmark's own readers of a slot."""
+    dsn = f"{lab.dsn(backlog.database)}&replication=database"
+    arguments |= {"dsn": dsn, "slot": slot, "publication": PUBLICATION}
+    return [sys.executable, "-m", f"dev.bench.{module}", json.dumps(arguments)]
+
+
+class BareLoop:
+    def __init__(self, lab):
+        self.lab = lab
+
+    @contextmanager
+    def running(self, job, backlog, slot):
+        target = {"bootstrap_servers": job.bootstrap_servers(self.lab), "topic": f"{slot}.{job.topics[0]}"}
+        command = reader_command("bare", self.lab, backlog, slot, **target)
+        server = Server(command, self.lab.directory / f"{slot}.log")
+        try:
+            yield
+        finally:
+            server.stop()
+
+
 class Debezium:
     """One worker for all runs, so that its JIT stays warm. It is frozen whenever it is not its turn."""
 

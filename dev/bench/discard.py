@@ -13,12 +13,17 @@ from psycopg import pq
 from dev.bench.watching import UNTIMED_SHARE
 
 
-def read(dsn, slot, publication, events, pause):
+def start_stream(dsn, slot, publication):
     conn = pq.PGconn.connect(dsn.encode())
     options = f"proto_version '1', publication_names '{publication}'"
     started = conn.exec_(f"START_REPLICATION SLOT {slot} LOGICAL 0/0 ({options})".encode())
     if started.status != pq.ExecStatus.COPY_BOTH:
         sys.exit(conn.get_error_message())
+    return conn
+
+
+def read(events, pause, **stream):
+    conn = start_stream(**stream)
     get, inserts, first = conn.get_copy_data, 0, None
     while inserts < events:
         size, frame = get(1)

@@ -19,6 +19,7 @@ DEFAULT = "debezium-default"
 DISCARD = "discard"
 CONTENDERS = (RELAYD, TUNED, DEFAULT, DISCARD)
 LARGE_BATCHES = "Debezium with large batches"
+BARE = "bare loop"
 # In a target: whichever Debezium did better.
 DEBEZIUM = "debezium"
 

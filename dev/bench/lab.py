@@ -15,8 +15,8 @@ from confluent_kafka import libversion
 
 from dev import debezium, kafka
 from dev.bench.backlog import Backlog, Shape
-from dev.bench.contenders import Debezium, Relayd
-from dev.bench.figures import DEFAULT, RELAYD, TUNED
+from dev.bench.contenders import BareLoop, Debezium, Relayd
+from dev.bench.figures import BARE, DEFAULT, RELAYD, TUNED
 from dev.postgres import Postgres
 
 POSTGRES_SETTINGS = {
@@ -50,6 +50,7 @@ class Lab(ExitStack):
         )
         self.admin = self.kafka.admin()
         self.relays = {RELAYD: Relayd(self), TUNED: Debezium(self, True), DEFAULT: Debezium(self, False)}
+        self.relays[BARE] = BareLoop(self)
         self.warm = set()
 
     def name(self):

@@ -10,8 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from dev.bench.backlog import PUBLICATION
-from dev.bench.contenders import Job
+from dev.bench.contenders import Job, reader_command
 from dev.bench.figures import DEBEZIUM, DEFAULT, RELAYD, TUNED, BenchError, Figure, Target, pick
 from dev.bench.topics import Topics, event_number
 from dev.bench.watching import UNTIMED_SHARE, watch
@@ -36,7 +35,7 @@ def stage(lab, job, backlog):
 
 
 def warm_up(lab, contenders):
-    cold = [name for name in contenders if name in lab.relays and name not in lab.warm]
+    cold = [name for name in contenders if name in WARM_UP_PASSES and name not in lab.warm]
     if cold:
         with lab.backlog() as backlog:
             backlog.write(lab.size(WARM_UP_EVENTS), 10)
@@ -64,14 +63,7 @@ def drain(lab, contender, job, backlog, *, expected=None, check=True, untimed=UN
 
 def discard(lab, backlog, pause):
     with backlog.slot(lab.name()) as slot:
-        arguments = {
-            "dsn": f"{lab.dsn(backlog.database)}&replication=database",
-            "slot": slot,
-            "publication": PUBLICATION,
-            "events": backlog.events,
-            "pause": pause,
-        }
-        command = [sys.executable, "-m", "dev.bench.discard", json.dumps(arguments)]
+        command = reader_command("discard", lab, backlog, slot, events=backlog.events, pause=pause)
         result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     if result is None:
         raise BenchError(f"{backlog.events} events were read too quickly to time: raise SCALE")

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 from dev.bench.contenders import Job
 from dev.bench.figures import (
+    BARE,
     DEBEZIUM,
     DEFAULT,
     DISCARD,
@@ -66,6 +67,8 @@ def _latency(lab, per_second, batch):
     if TUNED in entries:
         entries[LARGE_BATCHES] = entries[TUNED]
         entries[TUNED] = (TUNED, Job(live=True, connector={"max.batch.size": str(batch)}))
+    if lab.chosen(DISCARD):
+        entries[BARE] = (BARE, Job(live=True))
     results = lives(lab, entries, per_second)
     return [
         Figure("p50", "ms", pick(results, "p50"), [Target(at_most=1, times=DEBEZIUM)]),
