@@ -135,7 +135,7 @@ def _ended(result: pq.abc.PGresult | None) -> Exception:
     if result is None or result.status != pq.ExecStatus.FATAL_ERROR:
         return Transient("postgres", "Postgres ended the stream, as it does when it shuts down.")
     error = psycopg.errors.error_from_result(result)
-    if isinstance(error, psycopg.errors.UndefinedObject) and "publication" in str(error):
+    if error.diag.source_function == "get_publication_oid":  # the message may be in any language
         return NeedsOperator("publication_changed", f"Postgres: {error.diag.message_primary}. {RECOVER}")
     if isinstance(error, psycopg.errors.UndefinedObject | psycopg.errors.ObjectNotInPrerequisiteState):
         # The slot went, or was invalidated, since the catalog was read. The next reading names the fault.
