@@ -19,14 +19,15 @@ class Pacer:
     def __init__(self) -> None:
         self.behind = False
         self._period = 0.004
-        self._read_at = 0.0
+        self._read_before = self._read_at = 0.0
+        self._cut_short = False
         self._sent_before = self._last_sent = 0  # send times that end the last gulp, and this one so far
         self._log_ended = False
         self._size = self._longest_gap = 0  # of this gulp: bytes, and microseconds between sends
 
     def gulping(self, now: float) -> None:
+        self._read_before, self._sent_before = self._read_at, self._last_sent
         self._read_at, self._size, self._longest_gap = now, 0, 0
-        self._sent_before = self._last_sent
 
     def took(self, frames: list[bytes], size: int) -> None:
         before, self._last_sent = self._last_sent, send_time(frames[-1])
@@ -38,15 +39,18 @@ class Pacer:
 
     def digested(self, commit_time: int) -> None:
         """The gulp is dealt with. `commit_time` is that of its newest transaction."""
+        span = (self._last_sent - self._sent_before) / 1e6
+        # What the walsender's own buffer held may arrive just after the socket was emptied.
+        self._cut_short = span < (self._read_at - self._read_before) / 2
         if self.behind and self._size:
             # The walsender waited either for room in its buffer or for commits. Both call for coming back sooner.
             sender_waited = self._longest_gap > self._period * 0.7e6
             # By the sender's rate: a gulp is also large when the one before took long, which no pause can mend.
-            too_much = self._size * self._period * 1e6 > GULP * (self._last_sent - self._sent_before)
+            too_much = self._size * self._period > GULP * span
             factor = 0.8 if sender_waited or too_much else 1.2
             self._period = min(max(self._period * factor, SHORTEST), LONGEST)
         self.behind = self._size > 0 and self._last_sent - commit_time > BEHIND and not self._log_ended
 
     def pause(self, now: float) -> float:
         """How much longer to leave the socket alone."""
-        return max(self._read_at + self._period - now, 0) if self.behind else 0
+        return max(self._read_at + self._period - now, 0) if self.behind and not self._cut_short else 0

@@ -26,7 +26,7 @@ PARTITIONERS = {
 
 # Records linger, so that a backlog goes out in large batches. Once caught up, the relay flushes, which cuts that short.
 _DEFAULTS: dict[str, Any] = {
-    "linger.ms": 5,
+    "linger.ms": 10,
     "enable.sparse.connections": False,  # connecting on demand adds up to half a second to a takeover
     "batch.size": 900_000,  # a partition has one batch in flight, so to a distant broker this sets the rate
     "message.max.bytes": LARGEST_REQUEST,

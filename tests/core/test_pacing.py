@@ -39,10 +39,21 @@ def test_a_sender_that_had_to_wait_is_read_sooner():
     assert 0 < pacer.pause(1.0081) < first
 
 
+def test_the_rest_of_a_gulp_that_was_cut_short_is_read_at_once():
+    pacer = Pacer()
+    gulp(pacer, 1, 1.004, 100_000)
+    pacer.gulping(1.02)
+    pacer.took([insert(sent=1_005_000)], 100_000)
+    pacer.digested(LONG_AGO)
+    assert pacer.behind
+    assert pacer.pause(1.02) == 0
+
+
 @pytest.mark.parametrize("sign", [{"commit_time": 2_000_000}, {"last": keepalive(1)}])
 def test_a_stream_that_has_caught_up_is_read_at_once(sign):
     pacer = Pacer()
     gulp(pacer, 1, 1.5, 100_000)
     assert pacer.pause(1.5) > 0
     gulp(pacer, 1.5, 2, 100_000, **sign)
+    assert not pacer.behind
     assert pacer.pause(2) == 0
