@@ -19,7 +19,7 @@ from dev.processes import wait_until
 AHEAD = Target(at_least=1, times=DEBEZIUM)
 # Enough for the JIT to settle: Debezium's, or in relayd's case the broker's.
 WARM_UP_EVENTS = 300_000
-WARM_UP_PASSES = {RELAYD: 2, TUNED: 6, DEFAULT: 3}
+WARM_UP_PASSES = {RELAYD: 6, TUNED: 6, DEFAULT: 3}
 # Many small requests take code, in the broker too, that a drain leaves cold.
 LIVE_WARM_UP_PASSES = {RELAYD: 2, TUNED: 3}
 LIVE_SECONDS, LIVE_UNTIMED_SECONDS = 3, 0.5

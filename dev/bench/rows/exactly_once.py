@@ -15,6 +15,8 @@ PLAIN = "at least once"
 def exactly_once_drain(lab):
     with lab.backlog() as backlog:
         backlog.write(lab.size(400_000))
+        for _ in range(3):  # the broker's code for transactions is still cold
+            drain(lab, RELAYD, JOB, backlog, check=False)
         results = drains(
             lab, [RELAYD], JOB, backlog, also={PLAIN: lambda: drain(lab, RELAYD, Job(), backlog)}
         )
