@@ -3,11 +3,14 @@
 Each decision is made by one INSERT ... ON CONFLICT. When two consumers race, the second waits for the first
 one's transaction, and then loses only if that committed. Rows are written in key order, so that two batches
 cannot deadlock. Keys are 16-byte digests, which keeps the index small whatever the length of names and ids.
+
+A receipt's `event` is the id. Unless that is a UUID, the fingerprint of each event that has had the id follows,
+with spaces between. If such a receipt exists already, it is locked and read before the decision is made.
 """
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from hashlib import sha256
 
@@ -15,6 +18,7 @@ from psycopg import sql
 
 from relayd.application.connections import Memo, Statement, Steps
 from relayd.application.errors import InvalidRecord, UsageError
+from relayd.application.fingerprints import UUID, Fingerprint
 from relayd.application.marks import SOURCE_WIDTH, TIME_WIDTH, Mark, Stamp, stamp_of
 from relayd.application.records import Record
 
@@ -63,6 +67,16 @@ _DIGEST = "encode(uuid_send(digest), 'hex')"
 _RECEIVE = f"""
 INSERT INTO {{}} (digest, consumer, topic, event) {_GIVEN.format("value")}
 ON CONFLICT (digest) DO NOTHING RETURNING {_DIGEST}
+"""
+
+_LOCK = f"""
+SELECT {_DIGEST}, event, CAST(extract(epoch FROM received_at) * 1000000 AS bigint) FROM {{}}
+WHERE digest = ANY (CAST(string_to_array(CAST(%(digests)s AS text), ' ') AS uuid[])) ORDER BY digest FOR UPDATE
+"""
+
+_REWRITE = f"""
+INSERT INTO {{}} (digest, consumer, topic, event) {_GIVEN.format("value")}
+ON CONFLICT (digest) DO UPDATE SET event = excluded.event, received_at = now() RETURNING {_DIGEST}
 """
 
 # Joins the batch's mark to the stored one, as `Mark.admit` would. `previous` is there to be returned: before
@@ -115,6 +129,10 @@ def _check_format(schema: str, memo: Memo) -> Steps[None]:
     memo[_FORMAT, schema] = True
 
 
+def _printable(event_id: bytes) -> str:
+    return event_id.replace(b"\0", rb"\x00").decode("ascii", "backslashreplace")
+
+
 class Ledger:
     """One consumer's receipts and marks."""
 
@@ -132,8 +150,18 @@ class Ledger:
                     " from a new event. If the relay renames that header, give Inbox the same id_header."
                 )
             ids.append((record.topic, event_id))
+        reusable = {
+            n: Fingerprint.of(records[n], id_header)
+            for n, (_, id) in enumerate(ids)
+            if not UUID.fullmatch(id)
+        }
         yield from _check_format(self._schema, memo)
-        return (yield from self._receive(ids))
+        accepted = yield from self._receive(ids, reusable)
+        if doubtful := [n for n in reusable if not accepted[n]]:
+            verdicts = yield from self._compare([(*ids[n], reusable[n]) for n in doubtful])
+            for n, is_new in zip(doubtful, verdicts, strict=True):
+                accepted[n] = is_new
+        return accepted
 
     def accept_by_position(self, records: Sequence[Record], memo: Memo) -> Steps[list[bool]]:
         """A record is refused only if it was certainly seen before.
@@ -155,7 +183,8 @@ class Ledger:
             else:  # Spread over the partitions, so in no order: these get a receipt each.
                 keyless[index] = record.topic, stamp.encode()
         yield from _check_format(self._schema, memo)
-        for index, is_new in zip(keyless, (yield from self._receive(list(keyless.values()))), strict=True):
+        verdicts = yield from self._receive(list(keyless.values()), {})
+        for index, is_new in zip(keyless, verdicts, strict=True):
             accepted[index] = is_new
         before = yield from self._raise([(records[index].topic, *entry) for index, entry in keyed.items()])
         for index, (digest, stamp) in keyed.items():
@@ -174,16 +203,44 @@ class Ledger:
             total += (yield Statement(_EVICT.format(table), values, returns_rows=True))[0][0]
         return total
 
-    def _receive(self, events: Sequence[tuple[str, bytes]]) -> Steps[list[bool]]:
+    def _receive(
+        self, events: Sequence[tuple[str, bytes]], fingerprints: Mapping[int, Fingerprint]
+    ) -> Steps[list[bool]]:
+        """True for the first event with each id that had no receipt. `fingerprints` is by index in `events`."""
         if not events:
             return []
         digests = [self._digest(topic, event) for topic, event in events]
-        given = {
-            digest: (topic, event.replace(b"\0", rb"\x00").decode("ascii", "backslashreplace"))
-            for digest, (topic, event) in zip(digests, events, strict=True)
-        }
+        given: dict[str, tuple[str, str]] = {}
+        for n, (topic, event) in enumerate(events):
+            text = f"{_printable(event)} {fingerprints[n]}" if n in fingerprints else _printable(event)
+            given.setdefault(digests[n], (topic, text))
         new = {row[0]: True for row in (yield self._insert(_RECEIVE.format(self._receipts), given))}
         return [new.pop(digest, False) for digest in digests]
+
+    def _compare(self, events: Sequence[tuple[str, bytes, Fingerprint]]) -> Steps[list[bool]]:
+        """Of events whose ids have receipts, True for those that repeat nothing in them. These are added."""
+        digests = [self._digest(topic, event_id) for topic, event_id, _ in events]
+        rows = yield Statement(
+            _LOCK.format(self._receipts), {"digests": " ".join(digests)}, returns_rows=True
+        )
+        stored = {digest: (text, micros) for digest, text, micros in rows}
+        handled = defaultdict[str, list[Fingerprint]](list)
+        accepted, changed = [], {}
+        for digest, (topic, event_id, fingerprint) in zip(digests, events, strict=True):
+            name, earlier = _printable(event_id), handled[digest]
+            if not earlier and digest in stored:  # It may have been evicted since the INSERT.
+                text, micros = stored[digest]
+                written = text.removeprefix(name).split()
+                earlier += (
+                    map(Fingerprint.parse, written) if written else [Fingerprint.of_bare_receipt(micros)]
+                )
+            accepted.append(not any(map(fingerprint.repeats, earlier)))
+            if accepted[-1]:
+                earlier.append(fingerprint)
+                changed[digest] = topic, " ".join([name, *map(str, earlier)])
+        if changed:
+            yield self._insert(_REWRITE.format(self._receipts), changed)
+        return accepted
 
     def _raise(self, entries: Sequence[tuple[str, str, Stamp]]) -> Steps[dict[str, Mark]]:
         """Takes each record's topic, digest and stamp. Returns the marks as they were, less some that cover all."""

@@ -8,6 +8,23 @@ DEBEZIUM_COLUMNS = """
 """
 
 
+IN_2100 = 4_102_444_800_000_000
+# Records that share an id, in the order read: the value, the commit time, and whether the event is new.
+REUSED_ID = [
+    [(b"a", 1, True), (b"a", 1, False), (b"mapped anew", 1, False), (b"a", None, False)],
+    [
+        (b"a", 1, True),
+        (b"a", 2, True),
+        (b"b", 3, True),
+        (b"a", 1, False),
+        (b"a", 2, False),
+        (b"b", None, False),
+    ],
+    [(b"a", 1, True), (b"b", None, True), (b"b", None, False), (b"b", 2, False), (b"a", None, False)],
+    [(b"a", None, True), (b"a", 1, False), (b"b", 2, True), (b"a", IN_2100, True), (b"a", IN_2100, False)],
+]
+
+
 class Abort(Exception):
     """Raised to roll a transaction back."""
 
@@ -26,10 +43,12 @@ def wait_until_blocked(database, count=1):
     wait_until(lambda: database.value(query, [database.name]) == count, "a session to wait for a lock", 30)
 
 
-def message(id=None, *, topic="orders", partition=0, key=b"k", position=None, time=1000, **headers):
+def message(
+    id=None, *, topic="orders", partition=0, key=b"k", value=b"{}", position=None, time=1000, **headers
+):
     headers |= {"id": id, "relayd-position": position, "relayd-commit-time": position and time and str(time)}
     pairs = [(name, v.encode() if isinstance(v, str) else v) for name, v in headers.items() if v is not None]
-    return Message(topic=topic, partition=partition, offset=0, key=key, value=b"{}", headers=pairs)
+    return Message(topic=topic, partition=partition, offset=0, key=key, value=value, headers=pairs)
 
 
 def position(lsn, ordinal=0, *, generation=0xA, timeline=1):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import psycopg
 from confluent_kafka import Producer
 
-from tests.application.support import history_with_restores, position, redelivered
+from tests.application.support import REUSED_ID, history_with_restores, position, redelivered
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -48,16 +48,21 @@ def test_the_inbox_pages_python(database, kafka, name):
         names["stop"] = SimpleNamespace(is_set=lambda total=total: balance() >= total)
         exec(example, names)
         assert balance() == total
-    database.sql("UPDATE relayd_inbox_receipts SET received_at = '2000-01-01' WHERE event = '1'")
+    database.sql("UPDATE relayd_inbox_receipts SET received_at = '2000-01-01' WHERE event LIKE '1 %'")
     exec(eviction, names)
     assert database.value("SELECT count(*) FROM relayd_inbox_receipts") == 2
 
 
 def test_the_inbox_pages_sql(database):
-    receipts, receive, marks, mark = examples("inbox.md", "sql")
+    receipts, receive, numbered, receive_numbered, marks, mark = examples("inbox.md", "sql")
     with database.connect(cursor_factory=psycopg.RawCursor) as conn:
-        conn.execute(receipts + marks)
+        conn.execute(receipts + numbered + marks)
         assert [conn.execute(receive, ["c", "t", id]).rowcount for id in "aab"] == [1, 0, 1]
+        for id, history in enumerate(REUSED_ID):
+            arguments = [["c", "t", str(id), value, time] for value, time, _ in history]
+            assert [conn.execute(receive_numbered, each).rowcount for each in arguments] == [
+                is_new for *_, is_new in history
+            ]
 
         def is_new(lsn, ordinal, time, **source):
             return conn.execute(mark, ["c", "t", 0, b"k", position(lsn, ordinal, **source), time]).rowcount
