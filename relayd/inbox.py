@@ -5,13 +5,14 @@
 
 from relayd.application.acceptance import Inbox, create_tables, create_tables_async
 from relayd.application.consuming import Retry, consume, consume_async
-from relayd.application.errors import InvalidRecord, NotInTransaction, UsageError
+from relayd.application.errors import InvalidRecord, NotInTransaction, OffsetsLost, UsageError
 from relayd.application.records import Record
 
 __all__ = [
     "Inbox",
     "InvalidRecord",
     "NotInTransaction",
+    "OffsetsLost",
     "Record",
     "Retry",
     "UsageError",

@@ -44,7 +44,7 @@ class Inbox:
         self._mode = mode
         self._id_header = id_header
         self._schema = schema
-        self._ledger = receipts.Ledger(consumer_name, schema)
+        self.ledger = receipts.Ledger(consumer_name, schema)
 
     def create_tables(self, conn: object) -> None:
         create_tables(conn, schema=self._schema)
@@ -78,8 +78,8 @@ class Inbox:
     def _acceptance(self, messages: Iterable[object]) -> Operation[list[bool]]:
         records = [Record.of(message) for message in messages]
         if self._mode == "ids":
-            return partial(self._ledger.accept_by_id, self._id_header, records)
-        return partial(self._ledger.accept_by_position, records)
+            return partial(self.ledger.accept_by_id, self._id_header, records)
+        return partial(self.ledger.accept_by_position, records)
 
     def _eviction(self, older_than: timedelta | None, limit: int | None) -> Operation[int]:
         age = self.retention if older_than is None else older_than
@@ -87,4 +87,4 @@ class Inbox:
             raise UsageError("evict needs an age: pass a timedelta as older_than, or give Inbox a retention.")
         if limit is not None and limit < 1:
             raise UsageError(f"limit is {limit}; needed 1 or more, or None.")
-        return partial(self._ledger.evict, age, limit)
+        return partial(self.ledger.evict, age, limit)

@@ -20,6 +20,7 @@ from relayd.application.connections import Memo, Statement, Steps
 from relayd.application.errors import InvalidRecord, UsageError
 from relayd.application.fingerprints import UUID, Fingerprint
 from relayd.application.marks import SOURCE_WIDTH, TIME_WIDTH, Mark, Stamp, stamp_of
+from relayd.application.offsets import Partition
 from relayd.application.records import Record
 
 _FORMAT = "relayd inbox, format 1"
@@ -90,6 +91,15 @@ ON CONFLICT (digest) DO UPDATE SET previous = mark.stamps, received_at = now(), 
     )
 ) WHERE NOT mark.stamps @> excluded.stamps RETURNING {_DIGEST}, array_to_string(previous, ' ')
 """
+
+# A consumer group's offset in a partition is a row among the marks, dated so that it is never evicted.
+_SAVE_OFFSETS = f"""
+INSERT INTO {{}} (digest, consumer, topic, stamps, received_at)
+{_GIVEN.format("ARRAY[value], CAST('infinity' AS timestamptz)")}
+ON CONFLICT (digest) DO UPDATE SET stamps = excluded.stamps RETURNING {_DIGEST}
+"""
+
+_SAVED_OFFSET = "SELECT stamps[1] FROM {} WHERE digest = CAST(CAST(%(digest)s AS text) AS uuid)"
 
 _EVICT = """
 WITH gone AS (
@@ -202,6 +212,21 @@ class Ledger:
             }
             total += (yield Statement(_EVICT.format(table), values, returns_rows=True))[0][0]
         return total
+
+    def save_offsets(self, group: str, offsets: Mapping[Partition, int], memo: Memo) -> Steps[None]:
+        yield from _check_format(self._schema, memo)
+        given = {self._offset_digest(group, place): (place[0], str(at)) for place, at in offsets.items()}
+        yield self._insert(_SAVE_OFFSETS.format(self._marks), given)
+
+    def saved_offset(self, group: str, partition: Partition, memo: Memo) -> Steps[int | None]:
+        yield from _check_format(self._schema, memo)
+        values = {"digest": self._offset_digest(group, partition)}
+        rows = yield Statement(_SAVED_OFFSET.format(self._marks), values, returns_rows=True)
+        return int(rows[0][0]) if rows else None
+
+    def _offset_digest(self, group: str, partition: Partition) -> str:
+        topic, number = partition
+        return self._digest(topic, f"offset\0{number}\0{group}".encode())
 
     def _receive(
         self, events: Sequence[tuple[str, bytes]], fingerprints: Mapping[int, Fingerprint]

@@ -6,7 +6,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import psycopg
-from confluent_kafka import Producer
+import pytest
+from confluent_kafka import KafkaException, Producer, TopicPartition
 
 from tests.application.support import REUSED_ID, history_with_restores, position, redelivered
 
@@ -51,6 +52,19 @@ def test_the_inbox_pages_python(database, kafka, name):
     database.sql("UPDATE relayd_inbox_receipts SET received_at = '2000-01-01' WHERE event LIKE '1 %'")
     exec(eviction, names)
     assert database.value("SELECT count(*) FROM relayd_inbox_receipts") == 2
+
+    for id in ("deleted", "kept"):
+        producer.produce(name, '{"cents": 1000}', "ada", headers={"id": id})
+    assert producer.flush(60) == 0
+    admin = kafka.admin()
+    (deletion,) = admin.delete_records([TopicPartition(name, 0, 6)]).values()
+    deletion.result(60)
+    names["stop"] = SimpleNamespace(is_set=lambda: balance() > 111)
+    for example in (own_loop, own_loop.replace("-batches", "-forgotten")):
+        with pytest.raises(KafkaException, match="Offset out of range"):
+            exec(example, names)
+        names["consumer"].close()
+    assert balance() == 111
 
 
 def test_the_inbox_pages_sql(database):
