@@ -11,10 +11,11 @@ RUN uv sync --frozen --no-default-groups --extra otel --no-editable
 FROM python:3.13-slim
 RUN useradd --uid 10001 --no-create-home --shell /usr/sbin/nologin relayd
 COPY --from=build /opt/relayd /opt/relayd
-ENV PATH=/opt/relayd/bin:$PATH RELAYD_HTTP__LISTEN=0.0.0.0:9465
+# Only a default: RELAYD_HTTP__LISTEN here would override the user's config file.
+ENV PATH=/opt/relayd/bin:$PATH RELAYD_DEFAULT_LISTEN=0.0.0.0:9465
 # By number, so that Kubernetes can verify runAsNonRoot.
 USER 10001
 EXPOSE 9465
-HEALTHCHECK --interval=10s --timeout=5s --start-period=15s CMD ["python", "-c", "import http.client, os, sys; probe = http.client.HTTPConnection('127.0.0.1', int(os.environ['RELAYD_HTTP__LISTEN'].rpartition(':')[2]), timeout=4); probe.request('GET', '/healthz'); sys.exit(probe.getresponse().status != 200)"]
+HEALTHCHECK --interval=10s --timeout=5s --start-period=15s CMD ["python", "-m", "relayd.healthcheck"]
 ENTRYPOINT ["relayd"]
 CMD ["run"]

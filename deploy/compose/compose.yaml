@@ -6,7 +6,8 @@ x-relayd: &relayd
   build: ../..
   environment:
     RELAYD_CONFIG: /etc/relayd/relayd.yaml
-    RELAYD_POSTGRES__PASSWORD: &password playground
+    # libpq's own variable, so that a password in relayd.yaml wins.
+    PGPASSWORD: &password playground
   volumes:
     - ./relayd.yaml:/etc/relayd/relayd.yaml:ro,z
   read_only: true

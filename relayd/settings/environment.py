@@ -16,6 +16,7 @@ from relayd.settings.yaml_file import KeyPath
 
 PREFIX = "RELAYD_"
 SECRETS_DIR = "RELAYD_SECRETS_DIR"
+DEFAULT_LISTEN = "RELAYD_DEFAULT_LISTEN"
 
 
 class Override(NamedTuple):
@@ -29,10 +30,13 @@ def variable_name(path: KeyPath) -> str:
 
 
 def overrides(from_file: dict[str, Any], problems: list[str]) -> Iterator[Override]:
-    """Weakest first: secret files, then variables."""
+    """Weakest first: the image's default address if the file has none, then secret files, then variables."""
+    http = from_file.get("http", {})
+    if (listen := os.environ.get(DEFAULT_LISTEN)) and isinstance(http, dict) and "listen" not in http:
+        yield Override(DEFAULT_LISTEN, ("http", "listen"), listen)
     variables = EnvSettingsSource(Settings, case_sensitive=True, env_ignore_empty=True).env_vars
     for origin, name, text in [*_secret_files(problems), *((n, n, t) for n, t in sorted(variables.items()))]:
-        if text is None or not name.upper().startswith(PREFIX):
+        if not text or not name.upper().startswith(PREFIX):
             continue
         try:
             if path := _key_path(name[len(PREFIX) :].lower().split("__"), from_file):

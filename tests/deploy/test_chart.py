@@ -208,6 +208,8 @@ def alerts(**changes):
         ({"config": {"shutdown_timeout": "5m"}}, "shutdownTimeout"),
         ({"config": {"http": {"listen": ":8080"}}}, "http.port"),
         ({"env": [{"name": "RELAYD_SHUTDOWN_TIMEOUT", "value": "300"}]}, "is set by the chart"),
+        ({"env": [{"name": "RELAYD_HTTP", "value": '{"listen": "127.0.0.1:1"}'}]}, "Remove RELAYD_HTTP from"),
+        ({"secrets": {"relayd_http__listen": {"name": "a", "key": "b"}}}, "is set by the chart"),
         ({"configText": "delivery: exactly_once"}, "Keep one"),
         ({"replicaCount": 3}, "replicaCount"),
         ({"secrets": {"RELAYD_KAFKA__PASSWORD": "hunter2"}}, "RELAYD_KAFKA__PASSWORD"),

@@ -40,6 +40,13 @@ def test_ports_are_on_localhost_and_mounted_files_exist():
     assert [source for source in binds if not os.path.isfile(source)] == []
 
 
+def test_no_variable_overrides_the_config_file():
+    for service in ("setup", "relayd"):
+        variables = compose_services()[service]["environment"]
+        assert [name for name in variables if name.startswith("RELAYD_")] == ["RELAYD_CONFIG"]
+        assert variables["PGPASSWORD"] == compose_services()["postgres"]["environment"]["POSTGRES_PASSWORD"]
+
+
 def test_relays_have_time_to_stop():
     relays = compose_services()["relayd"]
     assert relays["build"]["context"] == str(CHECKOUT)

@@ -32,6 +32,18 @@ def test_two_variables_are_enough(monkeypatch):
     assert {name: outbox.table for name, outbox in settings.outboxes.items()} == {"default": "public.outbox"}
 
 
+def test_an_empty_secret_file_leaves_the_files_setting(load, monkeypatch, tmp_path):
+    (tmp_path / "RELAYD_POSTGRES__PASSWORD").write_text("\n")
+    monkeypatch.setenv("RELAYD_SECRETS_DIR", str(tmp_path))
+    assert load("postgres: {dsn: host=db, password: pw}").postgres.password.get_secret_value() == "pw"
+
+
+def test_a_bad_default_address_is_blamed_on_its_variable(faults, monkeypatch):
+    monkeypatch.setenv("RELAYD_DEFAULT_LISTEN", "9465")
+    (fault,) = faults(EXAMPLE)
+    assert fault.startswith("RELAYD_DEFAULT_LISTEN: http.listen: needs host:port")
+
+
 def test_variables_beat_secret_files_which_beat_the_file(load, monkeypatch, tmp_path):
     (secrets := tmp_path / "secrets").mkdir()
     (secrets / "RELAYD_POSTGRES__PASSWORD").write_bytes(b'{"pw": 010} \r\n')

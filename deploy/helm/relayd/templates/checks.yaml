@@ -43,8 +43,11 @@
   {{- $given = append $given .name }}
 {{- end }}
 {{- range $name, $_ := include "relayd.variables" . | fromYaml }}
-  {{- if has $name $given }}
-    {{- fail (printf "%s is set by the chart. Remove it from env and secrets." $name) }}
+  {{- range $given }}
+    {{- /* relayd reads a variable's name in any case, and RELAYD_HTTP as the whole section. */}}
+    {{- if or (eq (upper .) $name) (hasPrefix (printf "%s__" (upper .)) $name) }}
+      {{- fail (printf "%s is set by the chart. Remove %s from env and secrets." $name .) }}
+    {{- end }}
   {{- end }}
 {{- end }}
 {{- if not (or $kafka.bootstrap_servers (has "RELAYD_KAFKA__BOOTSTRAP_SERVERS" $given)) }}
