@@ -190,16 +190,14 @@ class _ConfluentOffsets:
         (self._unhandled.discard if handled else self._unhandled.add)(partition)
 
     def explain_reset(self, consumer: Any, message: Any) -> None:
-        """Raises `OffsetsLost` if that is why the client would have reset its offset."""
+        """Raises `OffsetsLost` if the partition had an offset, even if it has grown back past it since."""
         from confluent_kafka import TopicPartition
 
         partition = message.topic(), message.partition()
         if partition in self._next:
             first, end = consumer.get_watermark_offsets(TopicPartition(*partition), _KAFKA_TIMEOUT_SECONDS)
-            offset = message.offset()
-            self._offsets.require(
-                partition, self._next[partition] if offset is None or offset < 0 else offset, first, end
-            )
+            offset = max(self._next[partition], message.offset() or 0)
+            raise OffsetsLost(self._offsets.group, *partition, offset, first, end)
 
     def save(self, consumer: Any, *, last: bool = False) -> None:
         from confluent_kafka import KafkaException
@@ -251,9 +249,10 @@ class _AiokafkaOffsets:
             consumer.seek(partition, start)
             await _commit(consumer, {partition: start})
 
-    async def explain_reset(self, consumer: Any, out_of_range: Exception) -> None:
-        for partition, offset in out_of_range.args[0].items():
-            self._offsets.require(partition, offset, *await self._bounds(consumer, partition))
+    async def lost(self, consumer: Any, out_of_range: Exception) -> OffsetsLost:
+        ((partition, offset),) = out_of_range.args[0].items()
+        first, end = await self._bounds(consumer, partition)
+        return OffsetsLost(self._offsets.group, partition.topic, partition.partition, offset, first, end)
 
     async def save(self, consumer: Any, *, last: bool = False) -> None:
         """Only between batches, when every record before a partition's position has been handled."""
@@ -435,8 +434,7 @@ async def consume_async(
                 await offsets.start(consumer, no_offset)
                 continue
             except errors.OffsetOutOfRangeError as out_of_range:
-                await offsets.explain_reset(consumer, out_of_range)
-                raise
+                raise await offsets.lost(consumer, out_of_range) from None
             for partition, messages in batches.items():
                 if (reached := await handle(partition, messages)) is not None:
                     await _commit(consumer, {partition: reached})

@@ -30,8 +30,8 @@ class OffsetsLost(Exception):
             found = f"Kafka deleted offsets {self.offset} to {self.first - 1} before they were read"
         else:
             found = (
-                f"the partition ends at {self.end}. The topic was created again or truncated, so whatever it"
-                f" had from offset {self.offset} on is lost, and what it has now may be unread"
+                f"the topic was created again or truncated, and the partition now ends at {self.end}. Whatever"
+                f" it had from offset {self.offset} on is lost, and what it has now may be unread"
             )
         return (
             f"Group {self.group!r} needs offset {self.offset} of {self.topic}[{self.partition}], but {found}."

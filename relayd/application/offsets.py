@@ -35,16 +35,12 @@ class GroupOffsets:
 
     def start(self, partition: Partition, saved: int | None, first: int, end: int) -> int | None:
         """For a partition with no committed offset. None if the user wants the client's error for that."""
-        if saved is not None:
-            self.require(partition, saved, first, end)
+        if saved is not None and not first <= saved <= end:
+            raise OffsetsLost(self.group, *partition, saved, first, end)
         if self._reset == "none":
             return None
         self._save_at = 0
         return end if saved is None and self._reset == "latest" else first
-
-    def require(self, partition: Partition, offset: int, first: int, end: int) -> None:
-        if not first <= offset <= end:
-            raise OffsetsLost(self.group, *partition, offset, first, end)
 
     def take_save(self) -> bool:
         due = time.monotonic() >= self._save_at

@@ -212,10 +212,8 @@ def test_records_deleted_while_another_consumer_had_them_stop_the_loop(scene, cl
     quick = {"heartbeat.interval.ms": 100}
     if client == "aiokafka":
         quick["partition.assignment.strategy"] = [RangePartitionAssignor]
-    with (
-        pytest.raises(OffsetsLost, match="offsets 3 to 4 "),
-        scene.running(client, lambda record: None, settings=quick) as wait,
-    ):
+
+    def lend_a_partition(wait):
         with closing(rival):
             wait(lambda: scene.committed() == [3, 3])
             rival.subscribe([scene.name])
@@ -224,6 +222,12 @@ def test_records_deleted_while_another_consumer_had_them_stop_the_loop(scene, cl
             scene.send(taken.partition, *"xyz")
             scene.delete_before(5, taken.partition)
         wait(lambda: len(scene.handled()) > 6)
+
+    with (
+        pytest.raises(OffsetsLost, match="offsets 3 to 4 "),
+        scene.running(client, lambda record: None, settings=quick) as wait,
+    ):
+        lend_a_partition(wait)
     assert len(scene.handled()) == 6
 
 
