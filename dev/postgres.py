@@ -126,6 +126,14 @@ class Postgres(Throwaway):
 
         return restore
 
+    def clone(self):
+        """A server, not yet started, on a copy of this one's data directory: same system id, timeline and slots."""
+        clone = Postgres(self.version, settings=self.settings)
+        self.stop()
+        run(["cp", "-a", self.data, clone.data])
+        self.start()
+        return clone
+
     def destroy(self):
         if self.server:
             self.crash()

@@ -53,8 +53,8 @@ class Proxy:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self._listeners = [
-            self._await(asyncio.start_server(functools.partial(self._serve, target), HOST, port, limit=2**18))
-            for port, target in zip(self.ports, target_ports, strict=True)
+            self._await(asyncio.start_server(functools.partial(self._serve, index), HOST, port, limit=2**18))
+            for index, port in enumerate(self.ports)
         ]
 
     def __enter__(self):
@@ -116,13 +116,15 @@ class Proxy:
         self._flow = (requests, replies)
         self._each_link(lambda link: link.let(requests, replies))
 
-    async def _serve(self, target_port, client_reader, client):
+    async def _serve(self, index, client_reader, client):
         link = _Link(client, *self._flow)
         self._links.add(link)
         pumps = []
         try:
             if not self._refusing:
-                server_reader, server = await asyncio.open_connection(HOST, target_port, limit=2**18)
+                server_reader, server = await asyncio.open_connection(
+                    HOST, self.target_ports[index], limit=2**18
+                )
                 link.writers.append(server)
                 requests, replies = self._streams(client_reader, server_reader)
                 upward, downward = asyncio.Queue(CHUNKS_IN_FLIGHT), asyncio.Queue(CHUNKS_IN_FLIGHT)

@@ -19,6 +19,7 @@ from relayd.cli import (
     init,
     preview,
     repair,
+    repartition,
     run,
     setup,
     status,
@@ -47,6 +48,7 @@ for command, summary in (
     (repair.verify, "Compare the outbox with the topics."),
     (repair.replay, "Publish chosen rows again."),
     (repair.recover, "Come back from a lost slot."),
+    (repartition.repartition, "Start using the partitions that were added to a topic."),
     (teardown.teardown, "Remove the slot and what else relayd made."),
     (import_debezium.import_debezium, "Print the config that matches a Debezium connector."),
 ):

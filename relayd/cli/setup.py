@@ -6,6 +6,7 @@ import typer
 
 from relayd.cli.options import Config, load
 from relayd.cli.terminal import printable
+from relayd.core.faults import ConfigError
 
 
 def setup(
@@ -28,24 +29,29 @@ def setup(
     ] = None,
     trust_partition: Annotated[
         list[str] | None,
-        typer.Option(metavar="TABLE", help="Let a partition that was attached with rows in it be pruned."),
+        typer.Option(
+            metavar="TABLE", help="Count as delivered a partition's rows that may have bypassed the WAL."
+        ),
     ] = None,
 ) -> None:
     """Make the publication, the slot and the relayd schema. Safe to run again."""
     from relayd.operations import setup
 
     settings = load(config, needs_kafka=False)
+    if trust_partition and (create_table or print_sql or emit_function or adopt or forget):
+        raise ConfigError(["--trust-partition: cannot be combined with other options. Run it by itself."])
     functions = setup.emit_functions(settings, create_table=create_table) if emit_function else {}
     if print_sql:
         statements = setup.sql_for_dba(settings, create_table=create_table) + list(functions.values())
         print("".join(f"{statement};\n" for statement in statements) or "-- Nothing is needed.\n", end="")
         return
-    record = setup.set_up(settings, create_table=create_table, adopt=adopt, forget=forget or [])
-    sources = ", ".join(outbox.source for outbox in record.outboxes)
-    print(printable(f"Slot {record.slot} is ready, with publication {record.publication}, for {sources}."))
     if trust_partition:
         trusted = setup.trust_partitions(settings, trust_partition)
         print(printable(f"The rows of {', '.join(trusted)} now count as delivered."))
+        return
+    record = setup.set_up(settings, create_table=create_table, adopt=adopt, forget=forget or [])
+    sources = ", ".join(outbox.source for outbox in record.outboxes)
+    print(printable(f"Slot {record.slot} is ready, with publication {record.publication}, for {sources}."))
     if functions:
         setup.define(settings, functions.values())
         print(printable(f"Applications can call {', '.join(functions)}."))

@@ -5,7 +5,8 @@ The rule: a position may be confirmed only when, for every event before it,
 1. Kafka has acknowledged each of its records with an offset, and with exactly-once has committed them, or
 2. it is in the dead-letter store, on every standby that could inherit the slot too,
 
-and the catalog has been seen intact since that position was written, so that no event was left out unseen.
+and the catalog has been seen intact since that position was written, so that no event was left out unseen,
+and Kafka has a checkpoint at or past it, so that a slot found beyond the checkpoint was moved by something else.
 
 Work enters as batches, in the order of the log, and leaves only from the front: acknowledgements come in any
 order. Idle progress is a batch without records, and takes its turn like any other. After one failed record
@@ -77,7 +78,8 @@ class Batch:
 class Cursor:
     """Batches go from sent, to acknowledged, to settled; settled positions may then be confirmed."""
 
-    def __init__(self, confirmed_lsn: int, mark: Mark) -> None:
+    def __init__(self, confirmed_lsn: int, mark: Mark, store_lsn: int = 0) -> None:
+        """Kafka has a checkpoint at `mark`. Earlier dead letters are in the log before `store_lsn`."""
         self.failures: list[tuple[str | None, object]] = []  # topic and error; None for "no offset"
         self.sent: deque[Batch] = deque()
         self.acked: Batch | None = None
@@ -86,9 +88,9 @@ class Cursor:
         self.added_lsn = self.settled_lsn = self.confirmed_lsn = confirmed_lsn
         self.bytes = 0  # of memory that the batches hold
         self.added = self.settled = 0  # counts of batches
-        self._unreplicated: deque[tuple[int, int]] = (
-            deque()
-        )  # stay at the first until standbys have the second
+        self.checkpoint = mark  # of the newest checkpoint that Kafka has
+        # For each write of dead letters: the most that may be confirmed until the standbys have it, and where it is.
+        self._unreplicated = deque([(confirmed_lsn, store_lsn)])
 
     def new_batch(self) -> Batch:
         return Batch(self.failures)
@@ -138,7 +140,7 @@ class Cursor:
         while waiting and waiting[0][1] <= standby_lsn:
             waiting.popleft()
         safe = waiting[0][0] if waiting else self.settled_lsn
-        self.confirmed_lsn = max(self.confirmed_lsn, min(safe, vetted_lsn))
+        self.confirmed_lsn = max(self.confirmed_lsn, min(safe, vetted_lsn, self.checkpoint.lsn))
         return self.confirmed_lsn
 
     def unsettled(self) -> list[Batch]:

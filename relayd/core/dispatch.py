@@ -64,10 +64,10 @@ class Dispatcher:
                 f"the record has {size} bytes and topic {name} takes {topic.limit}; "
                 "raise the topic's max.message.bytes, or shrink the event",
             )
-        if partition >= topic.partitions:
+        if partition >= topic.facts.partitions:
             return Refusal(
                 "no_partition",
-                f"it names partition {partition}, and topic {name} has 0 to {topic.partitions - 1}",
+                f"it names partition {partition}, and topic {name} has 0 to {topic.facts.partitions - 1}",
             )
         if routed[5] and routed[5] not in topic.facts.timestamps:
             return Refusal(

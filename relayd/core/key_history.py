@@ -25,7 +25,9 @@ SKIPPED = 2  # by existing_rows
 DECIDED = 4  # as a dead letter, it was discarded or mended
 REROUTED = 8  # routes that it may have been sent under give it another topic, key or id
 RESHAPED = 16  # or another value or headers
-UNCONFIRMED = 32  # the slot was lost, and is not known to have passed it
+UNCONFIRMED = (
+    32  # the slot is not known to have carried it: the slot was lost, or the row may have bypassed the WAL
+)
 AFTER_ALL = 64  # and, if it was missed, it was committed after all that was relayed
 TOMBSTONE = 128
 UNORDERED = 256  # its outbox has no order_by

@@ -30,6 +30,7 @@ class TopicFacts(NamedTuple):
     compacted: bool = False
     timestamps: range = range(2**63)  # those it takes, in milliseconds
     expires: bool = True  # by age or size
+    id: str = ""  # new when the topic is deleted and made again
 
 
 class Topic:
@@ -37,7 +38,7 @@ class Topic:
 
     def __init__(self, name: str, facts: TopicFacts) -> None:
         self.name = name
-        self.partitions = facts.partitions
+        self.partitions = facts.partitions  # that keys are hashed over; the topic may have more
         self.waiting: defaultdict[int, list[tuple[Any, ...]]] = defaultdict(list)  # arguments, by partition
         self.opening: set[int] = set()  # cold partitions with one record on its way
         self.learn(facts)
@@ -49,7 +50,7 @@ class Topic:
 
     def cool(self) -> None:
         """Brokers forget an idle producer, so warmth must not be trusted for long."""
-        self.warm = [False] * self.partitions
+        self.warm = [False] * self.facts.partitions
 
 
 class Lanes:

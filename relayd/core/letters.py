@@ -7,7 +7,8 @@ from typing import NamedTuple
 from relayd.core.layout import Layout, Row
 
 EVERY_TOPIC = ""  # stands for the topic of an event whose topic could not be worked out
-MISSING_TOPIC, NOT_AUTHORIZED = SELF_CLEARING = ("missing_topic", "not_authorized")
+SELF_CLEARING = ("missing_topic", "not_authorized", "compacted_topic", "repartitioning")
+MISSING_TOPIC, NOT_AUTHORIZED, COMPACTED_TOPIC, REPARTITIONING = SELF_CLEARING
 
 
 class Refusal(NamedTuple):

@@ -155,6 +155,7 @@ class Mapping(Node):
     due: Expression | None = None
     zone: tzinfo = UTC
     renamed_columns: tuple[tuple[str, str], ...] = ()  # the old name, then the new
+    new_rows: tuple[Condition, ...] = ()  # an insert in the log that fails one is a row moved by an UPDATE
 
 
 def unconverted(expression: Expression) -> Expression:

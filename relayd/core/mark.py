@@ -9,7 +9,12 @@ from relayd.core.faults import NeedsOperator
 from relayd.core.lsn import History, format_lsn
 
 RECOVER = "Run `relayd recover` to find what was missed, send it, and carry on."
-CURSOR_VERSION = 1
+RECOVER_OR_COPY = (
+    "If this server replaces the old one, run `relayd recover` to find what was missed, send it, and carry on. "
+    "If it is a copy and the original is still in use, run `relayd teardown --force` here, which leaves the "
+    "original alone, and give this relay other topics or another Kafka cluster."
+)
+CURSOR_VERSION = 2
 
 
 class Mark(msgspec.Struct, frozen=True, gc=False):
@@ -37,15 +42,13 @@ class Forked(NeedsOperator):
     def __init__(self, found: str) -> None:
         super().__init__(
             "forked",
-            f"Postgres no longer has the history that was relayed: {found}. It was restored, or failed over to "
-            f"a standby that was behind, so Kafka may hold events that this server never had. {RECOVER}",
+            f"Postgres does not have the history that was relayed: {found}. It was restored or copied, or failed "
+            f"over to a standby that was behind, so Kafka may hold events that it never had. {RECOVER_OR_COPY}",
         )
 
 
-def resume_from(mark: Mark | None, history: History, confirmed_lsn: int, flushed_lsn: int) -> Mark:
-    """The mark to carry on from on this server, whose slot is at `confirmed_lsn` and log at `flushed_lsn`."""
-    if mark is None or not mark.commit_lsn:
-        return Mark(history.timeline, confirmed_lsn)
+def follow(mark: Mark, history: History, flushed_lsn: int) -> Mark:
+    """The same mark on this server's timeline. Raises if its log, which ends at `flushed_lsn`, cannot be the same."""
     fork = history.end_of(mark.timeline)
     if fork is None:
         raise Forked(f"its timeline {history.timeline} does not descend from timeline {mark.timeline}")
@@ -58,16 +61,32 @@ def resume_from(mark: Mark | None, history: History, confirmed_lsn: int, flushed
     lsn = min(mark.lsn, fork)
     if lsn > flushed_lsn:
         raise Forked(f"its log ends at {format_lsn(flushed_lsn)}, and was already read to {format_lsn(lsn)}")
-    if confirmed_lsn > max(lsn, mark.commit_lsn):  # another relay went further, and the rest is not known
+    return msgspec.structs.replace(mark, timeline=history.timeline, lsn=lsn)
+
+
+def resume_from(mark: Mark | None, history: History, confirmed_lsn: int, flushed_lsn: int) -> Mark:
+    """The mark to carry on from on this server, whose slot relayd has confirmed up to `confirmed_lsn`."""
+    mark = mark and follow(mark, history, flushed_lsn)
+    # A mark without a commit cannot say which events lie before it, should the slot have moved back.
+    if mark is None or not mark.commit_lsn or confirmed_lsn > max(mark.lsn, mark.commit_lsn):
         return Mark(history.timeline, confirmed_lsn)
-    return msgspec.structs.replace(mark, timeline=history.timeline, lsn=max(lsn, confirmed_lsn))
+    return msgspec.structs.replace(mark, lsn=max(mark.lsn, confirmed_lsn))
+
+
+def position_generation(generation: str, route_changes: int) -> str:
+    """The first part of `relayd-position`. Its first eight digits stay the same for as long as the slot does."""
+    return f"{generation[:8]}{(int(generation[8:], 16) + route_changes) % 2**32:08X}"
 
 
 class CursorRecord(msgspec.Struct, frozen=True, kw_only=True):
-    """What exactly-once writes, as JSON, inside each Kafka transaction."""
+    """The checkpoint, as JSON in the cursor topic. Format 1 lacks the fields from `epoch` on."""
 
     version: int = CURSOR_VERSION
     generation: str
     mark: Mark
-    last_letter: int = 0  # dead letters after this one come from a transaction that did not commit
+    last_letter: int = 0  # with exactly-once, dead letters after this one come from an aborted transaction
     released: dict[str, list[int]] = {}  # by topic, the dead letters that this transaction sent
+    epoch: int = 0  # of the relay that wrote it; one from a lower epoch is late, wherever it stands
+    instance: str = ""  # of the Postgres server that was read
+    revision: int = 0  # of the slot's record there; a lower one means that the database was restored
+    observed_at: float = 0  # when the relay last heard from that server

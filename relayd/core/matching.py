@@ -29,6 +29,10 @@ def choose_route(compiler: Compiler, routes: Sequence[Route]) -> str:
     return _choose(compiler, [(number, tuple(sorted(r.conditions, key=order))) for number, r in numbered])
 
 
+def all_of(compiler: Compiler, conditions: Sequence[Condition]) -> str:
+    return " and ".join(_test(compiler, condition) for condition in conditions) or "True"
+
+
 def _is_equality(condition: Condition) -> bool:
     return condition.one_of is not None and condition == Condition(condition.subject, condition.one_of)
 

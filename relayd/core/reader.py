@@ -235,7 +235,10 @@ class Reader:
             if oid not in self._layouts or (table is None and oid in self._origins):
                 raise MalformedFrame(frame, "it does not match any table that was described")
             if self._is_new(frame, ordinal) and table and self._begin[0] >= table.start_lsn:
-                self._dispatch(batch, table.source, table.decode(frame), ordinal)
+                if table.source.plan.is_new(row := table.decode(frame)):
+                    self._dispatch(batch, table.source, row, ordinal)
+                else:
+                    batch.dropped += 1
             return True
         if kind == pgoutput.RELATION:
             self._read_relation(frame)

@@ -30,7 +30,7 @@ from relayd.core.mapping import (
     constant,
     unconverted,
 )
-from relayd.core.matching import choose_route
+from relayd.core.matching import all_of, choose_route
 from relayd.core.stamps import STAMP_BYTES, Stamps
 from relayd.core.topic_names import topic_fault
 from relayd.core.unroutable import Unroutable
@@ -74,6 +74,7 @@ class Plan:
         body = _RouteWriter(compiler, router).body()
         if self._mapping.id is not None:
             compiler.text(self._mapping.id)
+        all_of(compiler, self._mapping.new_rows)
         # The outbox's own key is read for an unroutable row, but is no problem if every route has another.
         self.problems = list(compiler.problems)
         if self._mapping.key is not None:
@@ -95,7 +96,20 @@ class Plan:
         """Like `route`, straight from an Insert frame. Its `Unroutable` names no key or topics."""
         compiler = Compiler(self._layout, self._mapping.zone)
         body = _RouteWriter(compiler, self._router).body()
+        if conditions := self._mapping.new_rows:
+            body = [f"if not ({all_of(compiler, conditions)}):", "    return None", *body]
         return compiler.function("frame, stamps", body, from_frame=True)
+
+    def is_new(self, row: Row) -> bool:
+        """For an insert in the log: False if an UPDATE only moved the row between partitions."""
+        with suppress(Unroutable):  # a row that cannot be judged is sent rather than lost
+            return bool(self._is_new(row))
+        return True
+
+    @cached_property
+    def _is_new(self) -> Callable[[Row], object]:
+        compiler = Compiler(self._layout, self._mapping.zone)
+        return compiler.function("row", [f"return {all_of(compiler, self._mapping.new_rows)}"])
 
     def event_id(self, row: Row) -> str | None:
         value = self._value(unconverted(self._mapping.id), row) if self._mapping.id else None

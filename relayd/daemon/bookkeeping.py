@@ -1,4 +1,4 @@
-"""Noting changes of routes, and how far delivery has got, for `verify` and for a `recover` that has no slot to ask."""
+"""Noting how far delivery has got, for a `recover` that has no slot to ask."""
 
 from contextlib import closing, suppress
 from functools import partial
@@ -21,40 +21,26 @@ class Bookkeeper:
     busy = pauses_stream = False
 
     def __init__(self, state: State, record: SlotRecord, cursor: Cursor) -> None:
-        """The current routes are noted already."""
         self._state = state
         self._record = record
         self._cursor = cursor
         self._worker = Worker("notes", state.bell)
-        self._routes = state.routes
 
     def run(self) -> Task[None]:
         cursor = self._cursor
         # Nothing is noted until something has been sent, so a note also shows that there have been events.
         seen, sample = None if self._record.delivered_xid else (0, 0, ""), None
         while True:
-            pause = sleep(INTERVAL)
-            while self._state.routes is self._routes and not next(pause, "ended"):
-                yield
-            routes, sent = (
-                self._state.routes,
-                (cursor.mark.commit_lsn, cursor.mark.events, cursor.mark.progress),
-            )
+            yield from sleep(INTERVAL)
+            sent = cursor.mark.commit_lsn, cursor.mark.events, cursor.mark.progress
             passed = sample if sample and cursor.confirmed_lsn >= sample.lsn else None
-            if passed or routes is not self._routes or (sample is None and sent != seen):
+            if passed or (sample is None and sent != seen):
                 with suppress(psycopg.Error, NeedsOperator, Transient):  # the monitor reports those
-                    new = yield from self._worker.run(partial(self._note, passed, routes is not self._routes))
-                    self._routes = routes
-                    if passed or sample is None:
-                        sample, seen = new if sent != seen else None, sent
-                    continue
-                yield from sleep(1)
+                    new = yield from self._worker.run(partial(self._note, passed))
+                    sample, seen = new if sent != seen else None, sent
 
-    def _note(self, passed: history.Horizon | None, new_routes: bool) -> history.Horizon:
-        settings = self._state.settings
-        with closing(self._state.connect(settings.postgres.sender_timeout)) as conn:
-            if new_routes:
-                history.note_routes(conn, settings)
+    def _note(self, passed: history.Horizon | None) -> history.Horizon:
+        with closing(self._state.connect(self._state.settings.postgres.sender_timeout)) as conn:
             if passed:
                 history.note_delivered(conn, self._record.slot, self._record.epoch, passed.xid)
             return history.horizon(conn)

@@ -19,6 +19,8 @@ STREAM_FAULTS = (
     "table_missing",
     "table_unusable",
     "synchronous_standby",
+    "moving_rows",
+    "unstreamed_rows",
 )
 
 

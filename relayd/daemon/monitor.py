@@ -10,7 +10,7 @@ import psycopg
 from relayd.core.faults import ConfigError, NeedsOperator, Transient
 from relayd.daemon.state import State
 from relayd.kafka.topics import Cluster
-from relayd.postgres import integrity
+from relayd.postgres import integrity, partitions
 from relayd.postgres.catalog import Catalog, read_catalog
 from relayd.postgres.connection import Connection, ServerFull, classify
 from relayd.postgres.headroom import Headroom
@@ -29,6 +29,7 @@ class Observation(NamedTuple):
     catalog: Catalog
     fault: NeedsOperator | None
     letters_due: bool
+    partitions_changed: bool  # since they were last reviewed
 
 
 class Failure(NamedTuple):
@@ -86,7 +87,8 @@ class Monitor:
             record, catalog = read_record(conn, settings.postgres.slot), read_catalog(conn, settings)
             fault = next(integrity.faults(settings, record, catalog), None)
             self._state.metrics.slot_headroom = self._headroom.measure(conn, catalog)
-            return Observation(started_at, record, catalog, fault, self._watch_letters(conn, record))
+            due, changed = self._watch_letters(conn, record), bool(partitions.to_review(record, catalog))
+            return Observation(started_at, record, catalog, fault, due, changed)
         except (psycopg.Error, NeedsOperator, Transient, ConfigError) as error:
             if self._conn:
                 self._conn.close()

@@ -1,15 +1,14 @@
 """Starting a session: shutting out the last holder, finding where to resume, and wiring the parts together."""
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-
-from msgspec.structs import replace
 
 from relayd.core.cursor import Cursor
 from relayd.core.dispatch import Dispatcher
 from relayd.core.faults import Transient
 from relayd.core.lsn import parse_lsn
-from relayd.core.mark import CursorRecord, resume_from
+from relayd.core.mark import CursorRecord, position_generation
 from relayd.core.pacing import Pacer
 from relayd.core.reader import Origin, Reader
 from relayd.daemon.backfilling import Backfill
@@ -17,25 +16,31 @@ from relayd.daemon.bookkeeping import Bookkeeper
 from relayd.daemon.feeding import Feed
 from relayd.daemon.intake import Intake
 from relayd.daemon.monitor import Monitor
+from relayd.daemon.partition_review import PartitionReview
 from relayd.daemon.releasing import Releaser
+from relayd.daemon.reloading import Reloader
 from relayd.daemon.resending import Resender
 from relayd.daemon.session import Session
 from relayd.daemon.settling import Settler, TransactionalSettler
-from relayd.daemon.state import State
+from relayd.daemon.state import Routes, State
 from relayd.daemon.store_access import StoreAccess
 from relayd.daemon.tasks import Job
 from relayd.daemon.topic_watch import TopicWatch
-from relayd.kafka.cursor_topic import CursorAddress
+from relayd.kafka.cursor_topic import ensure_topic
 from relayd.kafka.publisher import Publisher, TransactionalPublisher
 from relayd.kafka.topics import Cluster
-from relayd.operations.resuming import confirmed_position, require_same_cluster, resume_point, stored_cursor
+from relayd.operations.resuming import Checkpoints, confirmed_position, resume_point
+from relayd.postgres import history, migrations, partitions
+from relayd.postgres.catalog import read_catalog, read_server
 from relayd.postgres.connection import Connection
-from relayd.postgres.dead_letters import Store, take_over
+from relayd.postgres.dead_letters import Store, drop_positions, take_over
 from relayd.postgres.existing_rows import start_streams
-from relayd.postgres.history import note_routes
-from relayd.postgres.holder import Holder
-from relayd.postgres.schema import SlotRecord, read_record, update_slot
+from relayd.postgres.holder import Holder, Identity
+from relayd.postgres.integrity import require_intact
+from relayd.postgres.partition_counts import read_counts
+from relayd.postgres.schema import SlotRecord, require_set_up, update_slot
 from relayd.postgres.stream import Stream
+from relayd.settings.model import Settings
 
 
 @contextmanager
@@ -53,63 +58,53 @@ def open_session(
 
     A stand-in sends what an operator asked for, and reads nothing from the stream.
     """
-    settings, slot = state.settings, state.settings.postgres.slot
-    take_over(conn, slot)
-    record, identity = read_record(conn, slot), holder.identify()
-    assert record is not None
-    require_same_cluster(record, identity)
-    store, address = Store(slot, record.epoch), CursorAddress.of(settings.kafka, slot, record.relay_id)
+    settings, routes, slot = state.settings, state.routes, state.settings.postgres.slot
+    identity, checkpoints = holder.identify(), Checkpoints(cluster, require_set_up(conn, slot))
+    checkpoints.require_original(identity, state.epoch)
+    migrations.migrate(conn)
+    store = Store(slot, take_over(conn, slot, checkpoints.newest.epoch if checkpoints.newest else 0))
+    transactional = settings.delivery == "exactly_once"
 
     with ExitStack() as parts:
-        if settings.delivery == "exactly_once":
-            cluster.require_cursor_topic(address.topic)
-            transactional = TransactionalPublisher(settings.kafka, state.smallest_limit, address)
-            publisher: Publisher = parts.enter_context(closing(transactional))
-            transactional.fence()
-            stored = stored_cursor(cluster, address, record, store.newest(conn))
-        else:
-            transactional, stored = None, None
-            publisher = parts.enter_context(closing(Publisher(settings.kafka, state.smallest_limit)))
-            if record.delivery != settings.delivery:
-                # A transaction left open would hold back committed readers until it timed out.
-                with closing(TransactionalPublisher(settings.kafka, state.smallest_limit, address)) as last:
-                    last.fence()
-                update_slot(conn, slot, delivery=settings.delivery)  # the slot now leaves the cursor behind
-
-        remembered, letters = state.marks.get(record.generation, (None, 0))
-        if letters > record.last_letter:  # a failover lost letters, so their events must be read again
-            resume_from(remembered, identity.history, 0, identity.flushed_lsn)  # unless those are lost too
-            remembered = None
-        resume, confirmed_lsn = resume_point(conn, record, identity, stored, remembered, streaming=streaming)
-        if kept := stored.mark if stored else record.mark:
-            resume = replace(resume, progress=kept.progress)
-        last_letter = store.reconcile(conn, stored)
-        if transactional and not stored:
-            first = CursorRecord(generation=record.generation, mark=resume, last_letter=last_letter)
-            transactional.commit_now(first)
-            update_slot(conn, slot, delivery=settings.delivery)
-
-        cursor, pacer = Cursor(confirmed_lsn, resume), Pacer()
-        dispatcher = Dispatcher(publisher.lanes, store.load_holds(conn), last_letter)
-        topics = parts.enter_context(closing(TopicWatch(state, cluster, dispatcher, publisher.batch_size)))
-        access = parts.enter_context(closing(StoreAccess(state, store)))
-        settler = (
-            TransactionalSettler(
-                cursor, access, state.metrics, last_letter, transactional, record.generation, pacer
-            )
-            if transactional
-            else Settler(cursor, access, state.metrics, last_letter)
+        kind = TransactionalPublisher if transactional else Publisher
+        publisher = parts.enter_context(
+            closing(kind(settings.kafka, state.smallest_limit, checkpoints.address))
         )
-        if not dispatcher.holds.count and record.routes != state.routes.fingerprint:
-            store.end_pass(conn, state.routes.fingerprint)
-        filed_under = record.routes if dispatcher.holds.count else state.routes.fingerprint
-        releaser = Releaser(state, cursor, dispatcher, publisher, topics, settler, access, filed_under)
+        repeats_possible = require_set_up(conn, slot).delivery != "exactly_once"
+        checkpoint, confirmed_lsn = _resume(
+            state, cluster, conn, identity, checkpoints, store, publisher, streaming
+        )
+        resume, last_letter = checkpoint.mark, checkpoint.last_letter
+        if streaming and not stand_in:
+            _review_partitions(conn, settings)
+            _start_routes(conn, store, routes, repeats_possible)
+        record = require_set_up(conn, slot)
+
+        dispatcher = Dispatcher(publisher.lanes, store.load_holds(conn), last_letter)
+        flushed_lsn = read_server(conn, slot).flushed_lsn
+        cursor, pacer = Cursor(confirmed_lsn, resume, flushed_lsn if dispatcher.holds.count else 0), Pacer()
+        access = parts.enter_context(closing(StoreAccess(state, store)))
+        settler = (TransactionalSettler if transactional else Settler)(
+            cursor, access, state.metrics, publisher, checkpoint, pacer
+        )
+        topics = TopicWatch(
+            state, cluster, dispatcher, publisher.batch_size, access, settler, read_counts(conn, slot)
+        )
+        parts.callback(topics.close)
+        topics.follow(record.open_repartition)
+        if not dispatcher.holds.count and record.routes != routes.fingerprint:
+            store.end_pass(conn, routes.fingerprint)
+        filed_under = record.routes if dispatcher.holds.count else routes.fingerprint
+        releaser = Releaser(
+            state, routes, cursor, dispatcher, publisher, topics, settler, access, filed_under
+        )
 
         intake, jobs = None, list[Job]([releaser])
         if streaming:
             record = start_streams(conn, record, max(confirmed_lsn, resume.lsn, resume.commit_lsn + 1))
+            generation = position_generation(record.generation, record.route_changes)
             reader = Reader(
-                dispatcher, *_sources(record), record.generation, identity.history, resume, confirmed_lsn
+                dispatcher, *_sources(record), generation, identity.history, resume, confirmed_lsn
             )
             intake = Intake(Stream(holder), reader, cursor, pacer, topics, monitor, state.silence_limit)
             if confirmed_position(conn, slot) != confirmed_lsn:
@@ -122,9 +117,13 @@ def open_session(
             resender = Resender(state, record, monitor, cluster, feed, dispatcher, access, releaser)
             resender.stands_in, jobs = stand_in, [resender]
             if not stand_in:
-                note_routes(conn, settings)
                 jobs.append(Backfill(state, record, feed, dispatcher, access, resender))
                 jobs.append(parts.enter_context(closing(Bookkeeper(state, record, cursor))))
+                jobs.append(parts.enter_context(closing(PartitionReview(state, monitor))))
+        reread_until = identity.flushed_lsn if repeats_possible else 0
+        reloader = Reloader(
+            state, routes, cursor, dispatcher, settler, access, releaser, intake, reread_until
+        )
         conn.close()
         yield Session(
             state,
@@ -140,8 +139,78 @@ def open_session(
             settler,
             releaser,
             intake,
-            jobs=jobs,
+            jobs=[reloader, *jobs],
+            stand_in=stand_in,
         )
+
+
+def _resume(
+    state: State,
+    cluster: Cluster,
+    conn: Connection,
+    identity: Identity,
+    checkpoints: Checkpoints,
+    store: Store,
+    publisher: Publisher,
+    streaming: bool,
+) -> tuple[CursorRecord, int]:
+    """Fence the last producer and write this session's first checkpoint. Returns that, and the slot's position."""
+    settings, slot = state.settings, state.settings.postgres.slot
+    record = require_set_up(conn, slot)
+    was_transactional = record.delivery == "exactly_once"
+    topic = checkpoints.topic or ensure_topic(cluster, checkpoints.address)
+    if isinstance(publisher, TransactionalPublisher):
+        publisher.fence()
+    elif was_transactional:
+        with closing(
+            TransactionalPublisher(settings.kafka, state.smallest_limit, checkpoints.address)
+        ) as last:
+            last.fence()
+    stored = checkpoints.current(settings.kafka.stall_timeout)
+    remembered = state.marks.get(record.generation)
+    resume, confirmed_lsn = resume_point(conn, record, identity, stored, remembered, streaming=streaming)
+    last_letter = store.reconcile(conn, stored if was_transactional else None)
+    if stored and stored.mark.timeline != resume.timeline:
+        store.write(conn, drop_positions)
+    if record.delivery != settings.delivery:
+        store.save_mark(conn, resume)
+
+    checkpoint = CursorRecord(
+        generation=record.generation,
+        mark=resume,
+        last_letter=last_letter,
+        epoch=record.epoch,
+        instance=identity.instance,
+        revision=require_set_up(conn, slot).revision,
+        observed_at=time.time(),
+    )
+    state.epoch = record.epoch
+    publisher.commit_now(checkpoint, stored.epoch if stored else None)
+    with store.writing(conn):
+        update_slot(
+            conn, slot, delivery=settings.delivery, cursor_epoch=record.epoch, cursor_topic_id=topic.id
+        )
+    return checkpoint, confirmed_lsn
+
+
+def _review_partitions(conn: Connection, settings: Settings) -> None:
+    slot, catalog = settings.postgres.slot, read_catalog(conn, settings)
+    partitions.review(conn, settings, require_set_up(conn, slot), catalog)
+    require_intact(settings, require_set_up(conn, slot), catalog)
+
+
+def _start_routes(conn: Connection, store: Store, routes: Routes, repeats_possible: bool) -> None:
+    """Events that are read again under other routes could reach a topic after later ones that it already has.
+
+    So they get another generation in their position, and consumers do not compare the two.
+    """
+
+    def note(conn: Connection, slot: str) -> None:
+        if repeats_possible and history.destinations_differ(conn, slot, routes.outboxes):
+            conn.execute("UPDATE relayd.slots SET route_changes = route_changes + 1 WHERE slot = %s", [slot])
+        history.note_routes(conn, slot, routes.outboxes)
+
+    store.write(conn, note)
 
 
 def _sources(record: SlotRecord) -> tuple[dict[int, Origin], dict[bytes, str]]:

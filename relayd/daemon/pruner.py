@@ -57,14 +57,15 @@ class Pruner:
         if not (retention and isinstance(seen, Observation) and self._streaming()):
             return 0
         record, table = seen.record, seen.catalog.tables[name]
-        recorded = next((o for o in record.outboxes if o.name == name), None) if record else None
-        if not (record and recorded and table) or paused_by(record):
+        if not (record and table) or paused_by(record):
             return 0
         for problem in retention_problems(settings, name, table):
             raise NeedsOperator("config", problem)
         with closing(self._state.connect(PATIENCE)) as conn:
             allowed = partial(self._allowed, record, name, retention)
-            sweep = Sweep(conn, settings, recorded, table, self._state.metrics, allowed)
+            sweep = Sweep(
+                conn, settings, name, table, self._state.metrics, allowed, lambda: self._state.confirmed_lsn
+            )
             sweep.run()
         if sweep.unfinished:
             return 0

@@ -23,6 +23,7 @@ class Releaser:
     def __init__(
         self,
         state: State,
+        routes: Routes,
         cursor: Cursor,
         dispatcher: Dispatcher,
         publisher: Publisher,
@@ -31,7 +32,7 @@ class Releaser:
         access: StoreAccess,
         filed_under: str,
     ) -> None:
-        self.routes = state.routes
+        self.routes = routes
         self.wanted = dispatcher.holds.count > 0
         self.busy = False
         self._closing = False

@@ -15,17 +15,19 @@ from relayd.daemon.intake import Intake
 from relayd.daemon.monitor import Failure, Monitor
 from relayd.daemon.releasing import Releaser
 from relayd.daemon.settling import Settler
-from relayd.daemon.state import Routes, State
+from relayd.daemon.state import State
 from relayd.daemon.store_access import StoreAccess
-from relayd.daemon.tasks import Job, Task
+from relayd.daemon.tasks import Job, Task, sleep
 from relayd.daemon.topic_watch import TopicWatch
 from relayd.kafka.publisher import Publisher, failure_of
+from relayd.postgres.integrity import UNSTREAMED_ROWS
 from relayd.postgres.schema import SlotRecord
 
 log = structlog.get_logger()
 
 MAX_PENDING = 10 << 20  # bytes on their way to Kafka or the store; beyond that the stream is left unread
 TICK = 0.05
+LAST_CHECKPOINT = 3.0  # seconds that a clean stop waits for it
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Session:
     releaser: Releaser
     intake: Intake | None
     jobs: list[Job]  # the releaser is one
+    stand_in: bool
 
     def run(self) -> None:
         """Returns after a clean stop, with everything confirmed; raises at the first doubt."""
@@ -58,10 +61,13 @@ class Session:
             poller.register(self.state.bell.fd, select.POLLIN)
         if self.intake:
             self._bell_or_stream.register(self.intake.stream.socket, select.POLLIN)
-        self._use(self.state.routes)
         tracer = self.settler.tracer = self.state.tracer
         self.dispatcher.tracing = tracer is not None
-        self._tasks = [self.topics.upkeep(), *(job.run() for job in self.jobs)]
+        self._tasks = [
+            self.topics.upkeep(),
+            self.topics.pause_on_request(),
+            *(job.run() for job in self.jobs),
+        ]
         self._settling = self.settler.run()
         self._loop(self._lifetime())
         if self.intake:
@@ -123,7 +129,9 @@ class Session:
             self._collect()
             timeout = 0.0
         else:
-            timeout = 0 if self.settler.committing_since else 2 if self._busy() else 250
+            timeout = 2 if self._busy() else 250
+            if self.settler.committing_since:
+                timeout = min(timeout, self.publisher.longest_wait)
         ready = (self._bell_or_stream if reading else self._bell).poll(timeout)
         if any(fd == self.state.bell.fd for fd, _ in ready):
             self.state.bell.silence()
@@ -141,13 +149,12 @@ class Session:
         state.turned_at = now
         self._observe()
         self._watch_kafka(now)
-        if state.routes is not self.releaser.routes:
-            self._use(state.routes)
         for task in self._tasks:
             next(task)
         if intake:
             intake.clear_obstacle()
             intake.report(now)
+            state.confirmed_lsn = self.cursor.confirmed_lsn
             fault = self.access.fault or intake.fault
             if fault or now - self._started_at > 1:  # what halted the last session may be just ahead
                 state.halt(fault)
@@ -160,7 +167,8 @@ class Session:
         self._observed_at = latest.started_at
         if isinstance(latest, Failure):
             raise latest.fault  # leaving at once is also what lets Postgres shut down
-        if self.intake and latest.fault:
+        # A stand-in reads no stream, and may be there to send those very rows.
+        if self.intake and latest.fault and not (self.stand_in and latest.fault.reason == UNSTREAMED_ROWS):
             raise latest.fault
         record = latest.record
         if (
@@ -170,8 +178,11 @@ class Session:
         ):
             raise Transient("deposed", "This relay no longer holds the slot on the primary.")
         self.releaser.wanted |= latest.letters_due and not self.releaser.busy
+        self.settler.observed(record.revision)
+        self.topics.follow(record.open_repartition)
         if self.intake:
-            self.intake.vet(latest)
+            if not latest.partitions_changed:
+                self.intake.vet(latest)
             self.state.metrics.active = True
             self.state.become("streaming")
             publication = latest.catalog.publication
@@ -183,17 +194,9 @@ class Session:
         progress = (self.cursor.added - len(sent), sent[0].acked if sent else -1)
         if not sent or progress != self._progress:
             self._progress, self._progress_at = progress, now
-        if now - (self.settler.committing_since or self._progress_at) > limit:
+        if now - min(self.settler.committing_since or now, self._progress_at) > limit:
             why = self.publisher.diagnostics.explanation()
             raise Transient("kafka_stalled", f"Kafka has acknowledged nothing for {limit:g} s.{why}")
-
-    def _use(self, routes: Routes) -> None:
-        self.releaser.routes = routes
-        limits = routes.dead_letters
-        self.dispatcher.max_count = limits.max_count if limits.policy == "store" else 0
-        self.dispatcher.max_bytes = limits.max_bytes
-        if self.intake:
-            self.intake.reader.use(routes.routers)
 
     def _export(self, intake: Intake) -> None:
         metrics, batches = self.state.metrics, self.cursor.unsettled()
@@ -215,6 +218,9 @@ class Session:
             return
         # The slot counts whole transactions. With the mark, stopping inside one repeats nothing either.
         yield from self.access.call(partial(self.access.store.save_mark, mark=self.cursor.mark))
+        saved_at = time.monotonic()
         self.monitor.poke()
-        while self.intake.reader.vetted_lsn < self.cursor.settled_lsn:
+        while self._observed_at < saved_at:
+            yield
+        for _ in zip(self.settler.checkpointed(), sleep(LAST_CHECKPOINT), strict=False):
             yield

@@ -1,18 +1,20 @@
-"""From acknowledged to settled: the Kafka commit and the writes to the store, in the order that is safe."""
+"""From acknowledged to settled: the checkpoint in Kafka and the writes to the store, in the order that is safe."""
 
 import time
 from collections import Counter
 from functools import partial
 
 import structlog
+from msgspec.structs import replace
 
 from relayd.core.cursor import Batch, Cursor
 from relayd.core.letters import HELD, Changes
-from relayd.core.mark import CursorRecord
+from relayd.core.mark import CursorRecord, Mark
 from relayd.core.pacing import Pacer
 from relayd.daemon.store_access import StoreAccess
 from relayd.daemon.tasks import Task
-from relayd.kafka.publisher import TransactionalPublisher
+from relayd.kafka.publisher import Publisher
+from relayd.operations.resuming import HEARTBEAT
 from relayd.telemetry.metrics import Metrics
 from relayd.telemetry.tracing import Tracer
 
@@ -22,20 +24,36 @@ LONGEST_TRANSACTION = 1.0  # seconds, while behind; once caught up each commits 
 # A transaction that starts before the broker has written the last one's markers is refused, and the client
 # then waits 20 ms. It is quicker to give the broker these seconds.
 MARKERS = 0.003
-IDLE_COMMIT = 5.0  # seconds between commits that only move the cursor
+CHECKPOINT_INTERVAL = 0.25  # seconds, at least, between checkpoints that are in no transaction
 LOG_INTERVAL = 5.0
 
 
 class Settler:
-    """At least once: a dead letter is stored after all before it is in Kafka, so its mark covers both."""
+    """At least once: a dead letter is stored after all before it is in Kafka, so its mark covers both.
 
-    def __init__(self, cursor: Cursor, access: StoreAccess, metrics: Metrics, last_letter: int) -> None:
-        self.last_letter = last_letter  # the newest that is settled
+    Checkpoints follow what is settled, and no event waits for one.
+    """
+
+    def __init__(
+        self,
+        cursor: Cursor,
+        access: StoreAccess,
+        metrics: Metrics,
+        publisher: Publisher,
+        checkpoint: CursorRecord,
+        pacer: Pacer,
+    ) -> None:
+        """`checkpoint` is the session's first, which Kafka already has."""
+        self.last_letter = checkpoint.last_letter  # the newest that is settled
         self.committing_since: float | None = None
         self.tracer: Tracer | None = None
         self._cursor = cursor
         self._access = access
         self._metrics = metrics
+        self._publisher = publisher
+        self._pacer = pacer
+        self._checkpoint = checkpoint
+        self._checkpoint_wanted = False
         self._logged_at = 0.0
         self._awaited = 0  # someone waits for this many batches to be settled
 
@@ -49,7 +67,37 @@ class Settler:
         while self._cursor.settled < count:
             yield
 
+    def checkpointed(self) -> Task[None]:
+        """Wait for a checkpoint that is made after this call."""
+        self._checkpoint_wanted = True
+        while self._checkpoint_wanted or self.committing_since:
+            yield
+
+    def observed(self, revision: int) -> None:
+        """Postgres has just answered, and has this revision of the slot's record."""
+        self._checkpoint = replace(self._checkpoint, revision=revision, observed_at=time.time())
+
     def run(self) -> Task[None]:
+        for _ in zip(self._settle_batches(), self._write_checkpoints(), strict=True):
+            yield
+
+    def _write_checkpoints(self) -> Task[None]:
+        cursor = self._cursor
+        while True:
+            began = time.monotonic()
+            while not self._checkpoint_wanted and time.monotonic() - began < (
+                HEARTBEAT if cursor.checkpoint == cursor.mark else CHECKPOINT_INTERVAL
+            ):
+                yield
+            yield from self._commit(cursor.mark, self.last_letter, {})
+
+    def _commit(self, mark: Mark, last_letter: int, released: dict[str, list[int]]) -> Task[None]:
+        self._checkpoint_wanted, self.committing_since = False, time.monotonic()
+        record = replace(self._checkpoint, mark=mark, last_letter=last_letter, released=released)
+        yield from self._publisher.commit(record)
+        self._cursor.checkpoint, self.committing_since = mark, None
+
+    def _settle_batches(self) -> Task[None]:
         cursor = self._cursor
         while True:
             if cursor.acked is None:
@@ -86,26 +134,11 @@ class Settler:
 
 
 class TransactionalSettler(Settler):
-    """Exactly once: the cursor record is the truth, and the store is brought into line with it.
+    """Exactly once: the checkpoint is the truth, and the store is brought into line with it.
 
     New letters are written first, as provisional, because the commit passes over their events. Released
-    letters are named in the cursor, and leave the store afterwards.
+    letters are named in the checkpoint, and leave the store afterwards.
     """
-
-    def __init__(
-        self,
-        cursor: Cursor,
-        access: StoreAccess,
-        metrics: Metrics,
-        last_letter: int,
-        publisher: TransactionalPublisher,
-        generation: str,
-        pacer: Pacer,
-    ) -> None:
-        super().__init__(cursor, access, metrics, last_letter)
-        self._publisher = publisher
-        self._generation = generation
-        self._pacer = pacer
 
     def run(self) -> Task[None]:
         cursor, publisher = self._cursor, self._publisher
@@ -118,17 +151,10 @@ class TransactionalSettler(Settler):
             changes = batch.changes or Changes()
             if changes.added:
                 yield from self._access.call(partial(self._access.store.stage, letters=changes.added))
-            record = CursorRecord(
-                generation=self._generation,
-                mark=batch.mark or cursor.mark,
-                last_letter=changes.added[-1].id if changes.added else self.last_letter,
-                released=changes.released,
-            )
-            self.committing_since = time.monotonic()
-            yield from publisher.commit(record)
-            self.committing_since = None
+            last_letter = changes.added[-1].id if changes.added else self.last_letter
+            yield from self._commit(batch.mark or cursor.mark, last_letter, changes.released)
             publisher.open = True
-            if batch.topics and not self._pacer.behind:
+            if not self._pacer.behind:
                 time.sleep(MARKERS)
             yield from self._settle(batch, staged=True)
 
@@ -140,6 +166,8 @@ class TransactionalSettler(Settler):
             if any(batch.topics or batch.changes for batch in batches):
                 if self.hurry or not self._pacer.behind or waited > LONGEST_TRANSACTION:
                     return
-            elif batches and (self.hurry or waited > IDLE_COMMIT):
+            elif self.hurry or self._checkpoint_wanted or waited > HEARTBEAT:
+                cursor.add(cursor.new_batch())  # there may be none, and a commit needs one
+                cursor.collect()
                 return
             yield

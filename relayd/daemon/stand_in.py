@@ -16,6 +16,7 @@ from relayd.kafka.topics import Cluster
 from relayd.postgres.catalog import read_server
 from relayd.postgres.connection import connect
 from relayd.postgres.holder import Holder
+from relayd.postgres.integrity import UNSTREAMED_ROWS
 from relayd.postgres.resends import Request, read_request
 from relayd.settings.model import Settings
 
@@ -79,7 +80,7 @@ class _StandIn:
     def _hold(self) -> None:
         settings = self._state.settings
         observation = self._monitor.next(now=True)
-        if observation.fault:
+        if observation.fault and observation.fault.reason != UNSTREAMED_ROWS:
             raise observation.fault
         with closing(Holder(settings.postgres)) as holder:
             if not holder.acquire():

@@ -15,6 +15,7 @@ from relayd.daemon.tasks import Bell
 from relayd.kafka.topics import LARGEST_REQUEST
 from relayd.postgres.connection import Connection, connect
 from relayd.settings.model import DeadLetterSettings, Settings
+from relayd.settings.outboxes import OutboxSettings
 from relayd.telemetry.metrics import Metrics
 from relayd.telemetry.tracing import configured_tracer
 
@@ -24,6 +25,7 @@ log = structlog.get_logger()
 class Routes(NamedTuple):
     """The part of the config that SIGHUP replaces."""
 
+    outboxes: dict[str, OutboxSettings]
     routers: dict[str, Router]
     fingerprint: str
     dead_letters: DeadLetterSettings
@@ -31,6 +33,7 @@ class Routes(NamedTuple):
     @classmethod
     def of(cls, settings: Settings) -> Self:
         return cls(
+            settings.outboxes,
             settings.routers(),
             hashlib.sha256(repr(settings.outboxes).encode()).hexdigest(),
             settings.dead_letters,
@@ -51,6 +54,8 @@ class State:
         self.was_ready = False  # from then on, a fault halts the relay and does not end it
         self.turned_at: float | None = None  # when the loop last turned, while there is a session
         self.relay_id: str | None = None  # of the database that this process serves
+        self.epoch: int | None = None  # of this process's last checkpoint
+        self.confirmed_lsn = 0  # by the session that is streaming now; the slot's own could be anyone's doing
         self.marks: dict[str, tuple[Mark, int]] = {}  # by generation: the last session's mark and letter
         self.silence_limit = settings.postgres.sender_timeout
         self.smallest_limit = LARGEST_REQUEST  # of any topic met so far

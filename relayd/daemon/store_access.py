@@ -42,7 +42,7 @@ class StoreAccess:
             if isinstance(fault, NeedsOperator) or time.monotonic() - started > PASSING:
                 self.fault = NeedsOperator(
                     "dead_letters_unwritable",
-                    f"Cannot write to relayd.dead_letters, so nothing more is confirmed. {fault}",
+                    f"Cannot write to schema relayd, so nothing more is confirmed. {fault}",
                 )
             delay = min(delay * 2 + 0.05, 1)
             yield from sleep(delay)

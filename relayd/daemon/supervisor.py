@@ -14,12 +14,17 @@ from relayd.daemon.fault_table import STREAM_FAULTS, fault_of
 from relayd.daemon.monitor import KafkaMonitor, Monitor, Observation
 from relayd.daemon.opening import open_session
 from relayd.daemon.state import State
+from relayd.kafka import cursor_topic
+from relayd.kafka.cursor_topic import CursorAddress
+from relayd.kafka.topics import Cluster
+from relayd.operations.resuming import address_of, cursor_lost
+from relayd.postgres import migrations
 from relayd.postgres.connection import Connection, connect
 from relayd.postgres.history import note_lapses
 from relayd.postgres.holder import Holder
 from relayd.postgres.integrity import lapsed, require_mappable
 from relayd.postgres.provision import provision
-from relayd.postgres.schema import SlotRecord, update_slot
+from relayd.postgres.schema import VERSION, SlotRecord, update_slot
 
 log = structlog.get_logger()
 
@@ -63,7 +68,7 @@ class Supervisor:
             fault.__context__ = None
             return fault.with_traceback(None)
         finally:
-            self._state.metrics.active = False
+            self._state.metrics.active, self._state.confirmed_lsn = False, 0
             if self._state.turned_at:
                 self._state.turned_at = None
                 self._state.become("reconnecting")
@@ -108,10 +113,11 @@ class Supervisor:
         state = self._state
         if self._fork:
             self._record_fork()
-        self._kafka.require_reachable()  # first, so that a wrong address leaves no slot behind
+        cluster = self._kafka.require_reachable()  # first, so that a wrong address leaves no slot behind
         observation = self._vet(self._monitor.next(now=True))
         if not state.was_ready:
             require_mappable(state.settings, observation.catalog)
+            self._require_rights(cluster, observation.record)
         while observation.catalog.server.holder_pid is not None:
             if state.stopping.is_set():
                 return
@@ -122,6 +128,23 @@ class Supervisor:
             state.metrics.pending, state.metrics.oldest_unacked_at = 0, None
             observation = self._vet(self._monitor.next(now=False))
         self._hold(streaming=True)
+
+    def _require_rights(self, cluster: Cluster, record: SlotRecord | None) -> None:
+        """Before this relay makes a slot, or is ready and lets a rollout stop the one that works."""
+        settings = self._state.settings
+        if record is None:
+            address = CursorAddress.of(settings.kafka, settings.postgres.slot, "ID")
+            if not cursor_topic.find_topic(cluster, address):
+                cursor_topic.create_topic(cluster, address, validate_only=True)
+            return
+        address = address_of(settings.kafka, record)
+        if not record.has_checkpoint:
+            cursor_topic.ensure_topic(cluster, address)  # only a topic that exists shows its ACLs
+        elif not cursor_topic.find_topic(cluster, address):
+            raise cursor_lost(address, record)
+        if record.format < VERSION:
+            with self._connect() as conn:
+                migrations.require_allowed(conn)
 
     def _vet(self, observation: Observation) -> Observation:
         self._require_same_database(observation.record)

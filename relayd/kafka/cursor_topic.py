@@ -1,102 +1,166 @@
-"""Where the exactly-once cursor lives, and reading it back."""
+"""The topic that has the checkpoints: its name, the rights that it takes, and reading it back.
+
+Without a transaction nothing fences a deposed relay, so its last checkpoint can arrive after its successor's. Each
+therefore carries its writer's epoch, and the highest epoch wins. The epoch is in the key too, or compaction would
+keep the late checkpoint and remove the current one.
+"""
 
 import time
+from contextlib import closing
 from typing import NamedTuple, Self
 
 import msgspec
 from confluent_kafka import Consumer, KafkaError, TopicPartition
 
 from relayd.core.faults import NeedsOperator, Transient
+from relayd.core.lanes import TopicFacts
+from relayd.core.letters import MISSING_TOPIC, Refusal
 from relayd.core.mark import CURSOR_VERSION, RECOVER, CursorRecord
 from relayd.kafka.clients import Diagnostics, consumer_settings
+from relayd.kafka.inspection import health
 from relayd.kafka.reading import offsets
 from relayd.kafka.topics import CURSOR_TOPIC_PREFIX, Cluster
 from relayd.settings.model import KafkaSettings
 
+_CONFIG = {"cleanup.policy": "compact"}  # and no more, since managed services refuse most settings
+
 
 class CursorAddress(NamedTuple):
     topic: str
-    key: str  # and the transactional id
+    id: str  # the transactional id, and the start of each key
 
     @classmethod
-    def of(cls, settings: KafkaSettings, slot: str, relay_id: str) -> Self:
+    def of(cls, settings: KafkaSettings, slot: str, cursor_id: str) -> Self:
         # A topic of its own by default: in a shared one, another relay's open transaction delays a takeover.
-        topic = settings.cursor_topic or f"{CURSOR_TOPIC_PREFIX}{slot}.{relay_id}"
-        return cls(topic, f"relayd.{slot}.{relay_id}")
+        topic = settings.cursor_topic or f"{CURSOR_TOPIC_PREFIX}{slot}.{cursor_id}"
+        return cls(topic, f"relayd.{slot}.{cursor_id}")
+
+    def key(self, epoch: int) -> bytes:
+        return (f"{self.id}/{epoch}" if epoch else self.id).encode()
+
+
+def find_topic(cluster: Cluster, address: CursorAddress) -> TopicFacts | None:
+    """None if it does not exist. Raises if it cannot serve."""
+    name = address.topic
+    verdict = cluster.describe([name])[name]
+    if isinstance(verdict, Refusal) and verdict.cause == MISSING_TOPIC:
+        return None
+    if isinstance(verdict, Refusal) or not health(cluster, [name])[name].readable:
+        raise _not_authorized(cluster.settings, address, "may not use it")
+    if verdict.expires:
+        raise NeedsOperator(
+            "cursor_topic",
+            f"relayd keeps its checkpoint in topic {name}, whose cleanup.policy deletes old records. Run: "
+            f"kafka-configs.sh {cluster.settings.server_option} --alter --topic {name} "
+            "--add-config cleanup.policy=compact",
+        )
+    return verdict
+
+
+def create_topic(cluster: Cluster, address: CursorAddress, *, validate_only: bool = False) -> None:
+    name = address.topic
+    error = cluster.create([name], 1, _CONFIG, validate_only=validate_only).get(name)
+    if error and "AUTHORIZATION" in error.name():
+        raise _not_authorized(cluster.settings, address, "may not create it")
+    if error:
+        raise NeedsOperator(
+            "cursor_topic",
+            f"relayd keeps its checkpoint in topic {name}, and could not create it: {error.str().rstrip('.')}. "
+            "Make a topic with one partition and cleanup.policy=compact, and name it in kafka.cursor_topic.",
+        )
+    if not validate_only:
+        cluster.await_topics([name])
+
+
+def ensure_topic(cluster: Cluster, address: CursorAddress) -> TopicFacts:
+    if (facts := find_topic(cluster, address)) is None:
+        create_topic(cluster, address)
+    if (facts := facts or find_topic(cluster, address)) is None:
+        raise Transient("kafka", f"Topic {address.topic} was created, and has not yet appeared.")
+    return facts
+
+
+def _not_authorized(settings: KafkaSettings, address: CursorAddress, found: str) -> NeedsOperator:
+    prefixed = f"--resource-pattern-type prefixed --topic {address.topic.rpartition('.')[0]}."
+    resource = f"--topic {address.topic}" if settings.cursor_topic else prefixed
+    return NeedsOperator(
+        "cursor_topic",
+        f"relayd keeps its checkpoint in topic {address.topic}, and {found}. Run this, with relayd's principal for "
+        f"NAME: {settings.acl_command(resource, 'Read', 'Write', 'DescribeConfigs', 'Create')}",
+    )
+
+
+def read_cursor(
+    cluster: Cluster, address: CursorAddress, epoch: int, *, committed_within: float | None = None
+) -> CursorRecord | None:
+    """The newest checkpoint of the highest epoch. The search goes back until it has one of `epoch` or later.
+
+    With `committed_within`, it waits that many seconds for open transactions, and leaves out aborted ones.
+    """
+    (end,) = offsets(cluster, {address.topic: 1}, end=True).values()
+    if not end:
+        return None
+    config = consumer_settings(cluster.settings, Diagnostics(), address.id) | {
+        "isolation.level": "read_committed" if committed_within else "read_uncommitted",
+        "auto.offset.reset": "earliest",
+    }
+    window, best = 256, None
+    with closing(Consumer(config)) as consumer:
+        while end > 0 and (best is None or best.epoch < epoch):  # the newest segment is never compacted
+            start = max(end - window, 0)
+            values = _last_values(
+                consumer, address, start, end, committed_within or cluster.settings.stall_timeout
+            )
+            best = max((_decode(value, address) for value in values), key=lambda c: c.epoch, default=None)
+            end, window = start, window * 8
+    return best
+
+
+def _last_values(
+    consumer: Consumer, address: CursorAddress, start: int, end: int, timeout: float
+) -> list[bytes]:
+    """For each of the relay's keys. It reads all the way to `end`, since an open transaction hides what follows.
+
+    It then reads on to the partition's own end, in case a new leader gave an old one.
+    """
+    consumer.assign([TopicPartition(address.topic, 0, start)])
+    values, deadline, stable = dict[bytes, bytes](), time.monotonic() + timeout, None
+    while time.monotonic() < deadline:
+        if (message := consumer.poll(0.1)) is None:
+            continue
+        error = message.error()
+        if error and error.code() != KafkaError._PARTITION_EOF:
+            continue
+        if error and (message.offset() or 0) >= end:
+            return list(values.values())
+        stable = message.offset() if error else None
+        key, value = message.key() or b"", message.value()
+        if not error and value is not None and key.partition(b"/")[0] == address.id.encode():
+            values[key] = value
+    if stable is not None:
+        raise NeedsOperator(
+            "hanging_transaction",
+            f"A Kafka transaction has been open at offset {stable} of topic {address.topic} for over {timeout:g} s, "
+            "and hides the checkpoint. Find it with `kafka-transactions.sh find-hanging`, and end it with "
+            "`kafka-transactions.sh abort`, there and on the event topics.",
+        )
+    raise Transient("kafka", f"Could not read the checkpoint from topic {address.topic} in {timeout:g} s.")
 
 
 class _Versioned(msgspec.Struct):
     version: int
 
 
-def read_cursor(cluster: Cluster, address: CursorAddress) -> CursorRecord | None:
-    """The newest committed cursor. It is current only after the last producer has been fenced."""
-    value = _newest_value(cluster, address)
-    if value is None:  # a partition can seem empty for a moment while it changes leader
-        time.sleep(1)
-        value = _newest_value(cluster, address)
-    return None if value is None else _decode(value, address)
-
-
-def _newest_value(cluster: Cluster, address: CursorAddress) -> bytes | None:
-    (end,) = offsets(cluster, {address.topic: 1}, end=True).values()
-    window, value = 64, None
-    consumer = Consumer(
-        consumer_settings(cluster.settings, Diagnostics(), address.key)
-        | {"isolation.level": "read_committed", "auto.offset.reset": "earliest"}
-    )
-    try:
-        while end > 0 and value is None:  # backwards, since the newest segment is never compacted
-            start = max(end - window, 0)
-            value = _last_value(consumer, address, start, end, cluster.settings.stall_timeout)
-            end, window = start, window * 8
-    finally:
-        consumer.close()
-    return value
-
-
-def _last_value(
-    consumer: Consumer, address: CursorAddress, start: int, end: int, timeout: float
-) -> bytes | None:
-    """Reads all the way to `end`: an open transaction in front makes the partition seem to end early.
-
-    It then reads on to the partition's own end, in case a new leader gave an old one.
-    """
-    consumer.assign([TopicPartition(address.topic, 0, start)])
-    value, deadline, stable = None, time.monotonic() + timeout, None
-    while time.monotonic() < deadline:
-        if (message := consumer.poll(0.1)) is None:
-            continue
-        error = message.error()
-        if error and error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
-            raise NeedsOperator("cursor_topic", f"Exactly-once needs the ACL Read on topic {address.topic}.")
-        if error and error.code() != KafkaError._PARTITION_EOF:
-            continue
-        if error and (message.offset() or 0) >= end:
-            return value
-        stable = message.offset() if error else None
-        if not error and message.key() == address.key.encode():
-            value = message.value()
-    if stable is not None:
-        raise NeedsOperator(
-            "hanging_transaction",
-            f"A Kafka transaction has been open at offset {stable} of topic {address.topic} for over {timeout:g} s, "
-            "and hides the cursor. Find it with `kafka-transactions.sh find-hanging`, and end it with "
-            "`kafka-transactions.sh abort`, there and on the event topics.",
-        )
-    raise Transient("kafka", f"Could not read the cursor from topic {address.topic} in {timeout:g} s.")
-
-
 def _decode(value: bytes, address: CursorAddress) -> CursorRecord:
     try:
-        if (version := msgspec.json.decode(value, type=_Versioned).version) == CURSOR_VERSION:
+        if (version := msgspec.json.decode(value, type=_Versioned).version) <= CURSOR_VERSION:
             return msgspec.json.decode(value, type=CursorRecord)
     except msgspec.DecodeError:
         raise NeedsOperator(
-            "cursor_lost", f"The cursor in topic {address.topic} is not one that relayd wrote. {RECOVER}"
+            "cursor_lost", f"The checkpoint in topic {address.topic} is not one that relayd wrote. {RECOVER}"
         ) from None
     raise NeedsOperator(
         "schema_version",
-        f"The cursor in topic {address.topic} has format {version}, and this relayd reads format "
+        f"The checkpoint in topic {address.topic} has format {version}, and this relayd reads up to format "
         f"{CURSOR_VERSION}. Upgrade relayd.",
     )

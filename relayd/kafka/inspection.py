@@ -14,8 +14,7 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AclOperation, ConfigResource, ResourceType
-from confluent_kafka.cimpl import NewTopic
+from confluent_kafka.admin import AclOperation, ResourceType
 
 from relayd.core.faults import Transient
 from relayd.kafka.clients import Diagnostics, client_settings, consumer_settings
@@ -53,7 +52,7 @@ def health(cluster: Cluster, names: Collection[str]) -> dict[str, Health]:
         TopicCollection(list(names)), include_authorized_operations=True, request_timeout=TIMEOUT
     )
     found = {}
-    for name, config in _configs(cluster, ResourceType.TOPIC, names).items():
+    for name, config in cluster.configs(ResourceType.TOPIC, names).items():
         topic = topics[name].result()
         allowed = set(topic.authorized_operations or [AclOperation.ALL])
         found[name] = Health(
@@ -68,33 +67,6 @@ def health(cluster: Cluster, names: Collection[str]) -> dict[str, Health]:
 def is_settled(cluster: Cluster, topic: str) -> bool:
     """Whether the first partition has no open transaction, for which a committed reader would wait."""
     return offsets(cluster, {topic: 1}, end=True, committed=True) == offsets(cluster, {topic: 1}, end=True)
-
-
-def broker_config(cluster: Cluster, broker: int) -> dict[str, str]:
-    """Empty if this principal may not see it."""
-    try:
-        return _configs(cluster, ResourceType.BROKER, [str(broker)])[str(broker)]
-    except KafkaException:
-        return {}
-
-
-def _configs(cluster: Cluster, kind: ResourceType, names: Collection[str]) -> dict[str, dict[str, str]]:
-    answers = cluster.admin.describe_configs(
-        [ConfigResource(kind, name) for name in names], request_timeout=TIMEOUT
-    )
-    return {
-        resource.name: {key: entry.value for key, entry in answer.result().items() if entry.value is not None}
-        for resource, answer in answers.items()
-    }
-
-
-def creation_refusal(
-    cluster: Cluster, name: str, partitions: int, replication: int, config: dict[str, str]
-) -> str | None:
-    """Why the broker would not create this topic, if it would not."""
-    topic = NewTopic(name, partitions, replication, config=config)
-    answer = cluster.admin.create_topics([topic], validate_only=True, request_timeout=TIMEOUT)[name]
-    return str(error.args[0].str()) if (error := answer.exception()) else None
 
 
 def transaction_refusal(settings: KafkaSettings, transactional_id: str) -> KafkaError | None:

@@ -9,7 +9,7 @@ import confluent_kafka
 import msgspec
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from relayd.core.cursor import Batch
+from relayd.core.cursor import Report
 from relayd.core.faults import Transient
 from relayd.core.lanes import Lanes
 from relayd.core.mark import CursorRecord
@@ -47,8 +47,12 @@ class Publisher:
     """At least once."""
 
     open = True  # whether records may be produced now
+    longest_wait = 15  # milliseconds for which the loop may sleep while a checkpoint is on its way
 
-    def __init__(self, settings: KafkaSettings, smallest_limit: int) -> None:
+    def __init__(self, settings: KafkaSettings, smallest_limit: int, address: CursorAddress) -> None:
+        self._address = address
+        self._timeout = settings.stall_timeout
+        self._last_offset = -1  # in the cursor topic
         self.diagnostics = Diagnostics()
         config = _DEFAULTS | client_settings(settings, self.diagnostics) | _REQUIRED | self._mode(settings)
         # A broker judges the size of a whole batch, so small records could be refused together.
@@ -71,6 +75,39 @@ class Publisher:
         """Send what lingers, and serve acknowledgements until all are in or the time is up."""
         self._producer.flush(timeout)
 
+    def commit(self, record: CursorRecord, obsolete_epoch: int | None = None) -> Iterator[None]:
+        """Write a checkpoint, and then remove that of `obsolete_epoch`. Yields while it waits."""
+        yield from self._write(record.epoch, msgspec.json.encode(record))
+        if obsolete_epoch is not None:
+            yield from self._write(obsolete_epoch, None)
+
+    def commit_now(self, record: CursorRecord, obsolete_epoch: int | None) -> None:
+        deadline = time.monotonic() + self._timeout
+        for _ in self.commit(record, obsolete_epoch):
+            if time.monotonic() > deadline:
+                why = self.diagnostics.explanation()
+                raise Transient("kafka_stalled", f"Kafka took no checkpoint in {self._timeout:g} s.{why}")
+            self.flush(0.05)
+
+    def _write(self, epoch: int, value: bytes | None) -> Iterator[None]:
+        """One record at a time, so that none can be lost behind a later one."""
+        topic, reports = self._address.topic, list[tuple[object, Report]]()
+        self.lanes.produce(topic, value, self._address.key(epoch), 0, lambda *report: reports.append(report))
+        while True:
+            self._hurry()
+            if reports:
+                break
+            yield
+        ((error, report),) = reports
+        if error or (offset := report.offset()) is None:
+            raise failure_of(topic, error)
+        if offset <= self._last_offset:
+            raise Transient("kafka", f"The offsets of topic {topic} went back, so it may have been replaced.")
+        self._last_offset = offset
+
+    def _hurry(self) -> None:
+        """Events do not wait for this mode's checkpoints, so those go with the next flush or after linger.ms."""
+
     def close(self) -> None:
         with suppress(KafkaException):
             self._producer.purge()
@@ -82,33 +119,25 @@ class Publisher:
 class TransactionalPublisher(Publisher):
     """Exactly once. A transaction is always open, and costs nothing until it has a record."""
 
-    def __init__(self, settings: KafkaSettings, smallest_limit: int, address: CursorAddress) -> None:
-        self._address = address
-        self._timeout = settings.stall_timeout
-        super().__init__(settings, smallest_limit)
+    longest_wait = 0
 
     def _mode(self, settings: KafkaSettings) -> dict[str, Any]:
-        return {"transactional.id": self._address.key}
+        return {"transactional.id": self._address.id}
 
     def fence(self) -> None:
         """Shut out every earlier producer, and settle its transaction. Only the slot's holder may."""
         self._producer.init_transactions(self._timeout)
         self._producer.begin_transaction()
 
-    def commit(self, record: CursorRecord) -> Iterator[None]:
-        """Yields while it waits. Call with `open` False, once Kafka has acknowledged every record.
+    def _hurry(self) -> None:
+        self.flush(0.05)
 
-        The cursor goes in last, so that a stray commit of this transaction can repeat events but not lose any.
+    def commit(self, record: CursorRecord, obsolete_epoch: int | None = None) -> Iterator[None]:
+        """Call with `open` False, once Kafka has acknowledged every record.
+
+        The checkpoint goes in last, so that a stray commit of this transaction can repeat events but not lose any.
         """
-        topic, key = self._address
-        delivery = Batch([])
-        self.lanes.produce(topic, msgspec.json.encode(record), key.encode(), 0, delivery.on_delivery)
-        while not delivery.acked:
-            if delivery.failures:
-                raise failure_of(*delivery.failures[0])
-            self._producer.flush(0.05)
-            if not delivery.acked:
-                yield
+        yield from super().commit(record, obsolete_epoch)
         while True:
             try:
                 self._producer.commit_transaction(0.1)
@@ -118,12 +147,6 @@ class TransactionalPublisher(Publisher):
                     raise
             yield
         self._producer.begin_transaction()
-
-    def commit_now(self, record: CursorRecord) -> None:
-        deadline = time.monotonic() + self._timeout
-        for _ in self.commit(record):
-            if time.monotonic() > deadline:
-                raise Transient("kafka_stalled", f"Kafka did not commit in {self._timeout:g} s.")
 
     def close(self) -> None:
         with suppress(KafkaException):

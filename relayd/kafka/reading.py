@@ -15,7 +15,7 @@ from relayd.kafka.topics import TIMEOUT, Cluster
 
 Place: TypeAlias = tuple[str, int]  # topic and partition
 
-_OPEN_TRANSACTION = 70.0  # seconds; a broker aborts a dead producer's after 60
+OPEN_TRANSACTION = 70.0  # seconds; a broker aborts a dead producer's after 60
 _LARGE = 16 << 10
 
 
@@ -53,7 +53,7 @@ def read(
         "queued.max.messages.kbytes": 16 << 10,
         "queued.min.messages": 30_000,
     }
-    patience = cluster.settings.stall_timeout + _OPEN_TRANSACTION
+    patience = cluster.settings.stall_timeout + OPEN_TRANSACTION
     with closing(Consumer(config)) as consumer:
         consumer.assign([TopicPartition(*place, spans[place].start) for place in ends])
         heard_at, count = time.monotonic(), 16

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from typing import Any, TypeAlias
 
 import structlog
@@ -11,9 +10,9 @@ from confluent_kafka import KafkaError, KafkaException, TopicCollection
 from confluent_kafka.admin import AclOperation, AdminClient, ConfigResource, ResourceType
 from confluent_kafka.cimpl import NewTopic
 
-from relayd.core.faults import NeedsOperator, Transient
+from relayd.core.faults import Transient
 from relayd.core.lanes import TopicFacts
-from relayd.core.letters import MISSING_TOPIC, NOT_AUTHORIZED, Refusal
+from relayd.core.letters import COMPACTED_TOPIC, MISSING_TOPIC, NOT_AUTHORIZED, Refusal
 from relayd.kafka.clients import Diagnostics, classify, client_settings
 from relayd.settings.model import KafkaSettings
 
@@ -22,8 +21,7 @@ log = structlog.get_logger()
 Verdict: TypeAlias = TopicFacts | Refusal
 
 CURSOR_TOPIC_PREFIX = "relayd.cursor."
-# Small segments, because the newest is never compacted; Confluent Cloud allows none smaller.
-CURSOR_TOPIC_CONFIG = {"cleanup.policy": "compact", "segment.bytes": str(50 << 20)}
+REPLICAS = 3
 LARGEST_REQUEST = 100_000_000  # just under what a broker reads by default
 TIMEOUT = 10.0
 _FRAMING = 128  # a batch's header and one record's, with room to spare
@@ -34,14 +32,12 @@ class Cluster:
     def __init__(self, settings: KafkaSettings) -> None:
         self.settings = settings
         self.diagnostics = Diagnostics()
-        config = client_settings(settings, self.diagnostics) | {"allow.auto.create.topics": True}
+        config = client_settings(settings, self.diagnostics) | {"allow.auto.create.topics": False}
         try:
             self.admin = AdminClient(config)
         except KafkaException as error:
             raise classify(error.args[0]) from None
         self._largest = int(config.get("message.max.bytes", LARGEST_REQUEST))
-        # A broker that is about to create a topic answers just as one that never will. Only waiting tells.
-        self._auto_create_patience = 3.0
 
     def require_reachable(self, timeout: float = 3) -> None:
         self.diagnostics.refusal = None
@@ -98,6 +94,7 @@ class Cluster:
             if config.get("message.timestamp.type") == "LogAppendTime"
             else range(now - before + min(_TIMESTAMP_MARGIN, before // 2), now + after),
             "delete" in (config.get("cleanup.policy") or "delete"),
+            str(topic.topic_id),
         )
 
     def _refusal(self, name: str, error: KafkaError) -> Refusal:
@@ -110,71 +107,116 @@ class Cluster:
                 return Refusal("illegal_topic", f"Kafka does not allow a topic named {name}: {error.str()}")
         raise classify(error)
 
-    def look_up(self, names: Collection[str], *, patient: bool = True) -> dict[str, Verdict]:
+    def configs(self, kind: ResourceType, names: Collection[str]) -> dict[str, dict[str, str]]:
+        answers = self.admin.describe_configs(
+            [ConfigResource(kind, name) for name in names], request_timeout=TIMEOUT
+        )
+        return {
+            resource.name: {key: e.value for key, e in answer.result().items() if e.value is not None}
+            for resource, answer in answers.items()
+        }
+
+    def broker_config(self) -> dict[str, str]:
+        """That of one broker. Empty if this principal may not see it."""
+        broker = str(self.admin.describe_cluster(request_timeout=TIMEOUT).result().nodes[0].id)
+        try:
+            return self.configs(ResourceType.BROKER, [broker])[broker]
+        except KafkaException as failure:
+            if failure.args[0].code() < 0:  # the client's own: no broker answered
+                raise
+            return {}
+
+    def look_up(self, names: Collection[str]) -> dict[str, Verdict]:
         """Like `describe` for topics that events go to, creating the missing ones where that is allowed."""
         reserved = Refusal("illegal_topic", f"topics that start with {CURSOR_TOPIC_PREFIX} are relayd's own")
         verdicts: dict[str, Verdict] = {n: reserved for n in names if n.startswith(CURSOR_TOPIC_PREFIX)}
         verdicts |= self.describe([name for name in names if name not in verdicts])
         missing = _missing_among(verdicts)
-        if not missing:
+        if not (missing and self.creates_topics()):
             return verdicts
-        if wanted := self.settings.create_topics:
-            errors = self.create(missing, wanted.partitions, wanted.replication, {})
-            for name, error in errors.items():
-                detail = f"topic {name} does not exist, and relayd could not create it: {error.str()}"
-                verdicts[name] = Refusal(MISSING_TOPIC, detail)
-            return verdicts | self.await_topics([name for name in missing if name not in errors], TIMEOUT)
-        for name in missing:
-            with suppress(KafkaException):  # asking for its metadata is what makes a broker create it
-                self.admin.list_topics(name, timeout=TIMEOUT)
-        created = self.await_topics(missing, self._auto_create_patience * patient)
-        if patient:
-            self._auto_create_patience = 0 if len(_missing_among(created)) == len(missing) else TIMEOUT
-        return verdicts | created
+        errors = self.create(missing)
+        for name, error in errors.items():
+            detail = f"topic {name} does not exist, and relayd could not create it: {error.str()}"
+            verdicts[name] = Refusal(MISSING_TOPIC, detail)
+        return verdicts | self.await_topics([name for name in missing if name not in errors])
+
+    def creates_topics(self) -> bool:
+        """relayd does so in place of a broker that would, since Kafka's own default is a single replica."""
+        wanted = self.settings.create_topics
+        return bool(wanted) or self.broker_config().get("auto.create.topics.enable") != "false"
 
     def create(
-        self, names: Collection[str], partitions: int, replication: int, config: dict[str, str]
+        self,
+        names: Collection[str],
+        partitions: int | None = None,
+        config: Mapping[str, str] = {},
+        *,
+        validate_only: bool = False,
     ) -> dict[str, KafkaError]:
-        """Returns the broker's reason for each topic that it would not create."""
-        new = [NewTopic(name, partitions, replication, config=config) for name in names]
+        """Returns the broker's reason for each topic that it would not create.
+
+        The replication factor is lowered only when the cluster refuses it. A count of the brokers would leave out
+        any that are down just now.
+        """
+        wanted, broker = self.settings.create_topics, self.broker_config()
+        partitions = partitions or (wanted.partitions if wanted else -1)
+        replicas, in_sync = (wanted.replication, wanted.min_insync_replicas) if wanted else (None, None)
+        most = max(REPLICAS, int(broker.get("default.replication.factor", 1)), in_sync or 1)
+        usual_in_sync = max(2, int(broker.get("min.insync.replicas", 1)))
+
+        def attempt(topics: Collection[str], factor: int, extra: dict[str, str]) -> dict[str, KafkaError]:
+            new = [NewTopic(name, partitions, factor, config={**config, **extra}) for name in topics]
+            return self._create(new, validate_only) if new else {}
+
+        errors: dict[str, KafkaError] = {}
+        for factor in [replicas] if replicas else range(most, (in_sync or 1) - 1, -1):
+            least = in_sync or max(min(usual_in_sync, factor - 1), 1)
+            failed = attempt(names, factor, {"min.insync.replicas": str(least)})
+            if not in_sync:  # some managed services fix that setting themselves, and refuse to be given it
+                again = _refused_for(failed, KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG)
+                failed = {name: failed[name] for name in failed.keys() - again} | attempt(again, factor, {})
+            errors = {name: errors[name] for name in errors.keys() - set(names)} | failed
+            names = _refused_for(failed, KafkaError.INVALID_REPLICATION_FACTOR)
+        return errors
+
+    def _create(self, topics: list[NewTopic], validate_only: bool) -> dict[str, KafkaError]:
+        answers = self.admin.create_topics(topics, validate_only=validate_only, request_timeout=TIMEOUT)
         errors = {}
-        for name, answer in self.admin.create_topics(new, request_timeout=TIMEOUT).items():
+        for topic in topics:
             try:
-                answer.result()
-                log.info("topic created", topic=name, partitions=partitions)
+                answers[topic.topic].result()
+                if not validate_only:
+                    log.info("topic created", topic=topic.topic, replicas=topic.replication_factor)
             except KafkaException as failure:
                 error = failure.args[0]
                 if error.code() < 0:  # the client's own: no broker answered
                     raise classify(error) from None
                 if error.code() != KafkaError.TOPIC_ALREADY_EXISTS:
-                    errors[name] = error
+                    errors[topic.topic] = error
         return errors
 
-    def await_topics(self, names: Collection[str], patience: float) -> dict[str, Verdict]:
-        deadline = time.monotonic() + patience
+    def await_topics(self, names: Collection[str]) -> dict[str, Verdict]:
+        deadline = time.monotonic() + TIMEOUT
         verdicts = self.describe(names)
         while (missing := _missing_among(verdicts)) and time.monotonic() < deadline:
             time.sleep(0.02)
             verdicts |= self.describe(missing)
         return verdicts
 
-    def require_cursor_topic(self, name: str) -> None:
-        verdict = self.describe([name])[name]
-        if _missing_among({name: verdict}):
-            wanted = self.settings.create_topics
-            error = self.create([name], 1, wanted.replication if wanted else -1, CURSOR_TOPIC_CONFIG).get(
-                name
-            )
-            verdict = Refusal("", error.str()) if error else self.await_topics([name], TIMEOUT)[name]
-        if isinstance(verdict, Refusal) or verdict.expires:
-            found = (
-                verdict.detail if isinstance(verdict, Refusal) else "its cleanup.policy deletes old records"
-            )
-            raise NeedsOperator(
-                "cursor_topic",
-                f"Exactly-once keeps its cursor in topic {name}, and cannot: {found}. It needs one partition, "
-                "cleanup.policy=compact, and the ACLs Read, Write and DescribeConfigs (and Create, to make it).",
-            )
+
+def for_delivery(name: str, verdict: Verdict, delivery: str) -> Verdict:
+    """Only a transaction can fence a relay that was paused, whose late repeat compaction would keep for good."""
+    if isinstance(verdict, TopicFacts) and verdict.compacted and delivery != "exactly_once":
+        return Refusal(
+            COMPACTED_TOPIC,
+            f"topic {name} is compacted, so a repeat that arrives late would stay as its key's last value; "
+            "set `delivery: exactly_once`",
+        )
+    return verdict
+
+
+def _refused_for(errors: Mapping[str, KafkaError], *codes: int) -> list[str]:
+    return [name for name, error in errors.items() if error.code() in codes]
 
 
 def _missing(name: str) -> Refusal:

@@ -8,7 +8,7 @@ import time
 from array import array
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
@@ -42,6 +42,7 @@ from relayd.kafka.reading import Place
 from relayd.kafka.topics import Cluster
 from relayd.operations.spill import BUCKETS, IN_MEMORY, PAGE, Spill, keep, parts
 from relayd.operations.undelivered import Reasons, Undelivered
+from relayd.postgres.partition_counts import Count, in_use
 
 log = structlog.get_logger()
 
@@ -74,6 +75,7 @@ class Comparison:
         generation: str,
         confirmed_lsn: int | None,
         undelivered: Undelivered,
+        partition_counts: Mapping[str, Count],
         *,
         replaying: bool = False,
         wary: bool = False,
@@ -87,10 +89,12 @@ class Comparison:
         self.decided = set[bytes]()  # ids of events that an operator may have sent to another topic or key
         self._mended: set[int] = set()  # their copies
         self.facts: dict[str, TopicFacts] = {}
+        self._hashed_over: dict[str, int] = {}  # by topic, a number of partitions
         self.partitions: dict[Place, _Partition] = {}
         self.unread: set[Place] = set()
         self.outboxes: dict[str, set[str]] = {}  # by topic
-        self._cluster, self._generation = cluster, generation.encode()
+        self._cluster, self._generation = cluster, generation[:8].encode()  # see position_generation
+        self._partition_counts = partition_counts
         self._confirmed = None if confirmed_lsn is None else b"%016X" % confirmed_lsn
         self._replaying, self._wary = replaying, wary
         self._rows, self._copies = Spill(Expected, _IDENTITY), Spill(Copy, _IDENTITY)
@@ -134,6 +138,7 @@ class Comparison:
         for name, verdict in self._cluster.describe(self.outboxes).items():
             if isinstance(verdict, TopicFacts):
                 self.facts[name] = verdict
+                self._hashed_over[name] = in_use(self._partition_counts, name, verdict)
             elif verdict.cause != MISSING_TOPIC:
                 raise NeedsOperator("kafka_refused", f"Cannot read topic {name}: {verdict.detail}, and Read.")
         counts = {name: facts.partitions for name, facts in self.facts.items()}
@@ -154,9 +159,9 @@ class Comparison:
 
     def _recent_homes(self, topic: str, key: bytes | None, partition: int) -> Iterable[int]:
         """Wherever a key can have gone since it first went where it goes today. Partitions are only ever added."""
-        count = self.facts[topic].partitions if topic in self.facts else 0
+        count = self._hashed_over.get(topic, 0)
         if key is None or partition >= 0 or not count:
-            return range(count)
+            return range(self.facts[topic].partitions if count else 0)
         homes = [self._partitioner(key, earlier) for earlier in range(1, count + 1)]
         return homes[homes.index(homes[-1]) :]
 
@@ -305,8 +310,8 @@ class Comparison:
         """The partition that it would go to today, or -1."""
         if isinstance(entry, Expected) and entry.partition >= 0:
             return entry.partition
-        facts = self.facts.get(entry.topic)
-        return self._partitioner(entry.key, facts.partitions) if facts and entry.key is not None else -1
+        count = self._hashed_over.get(entry.topic)
+        return self._partitioner(entry.key, count) if count and entry.key is not None else -1
 
     def _surroundings(self, row: Expected) -> Surroundings:
         number, facts = self._home(row), self.facts.get(row.topic)

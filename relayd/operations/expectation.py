@@ -13,6 +13,7 @@ from relayd.core.layout import Row
 from relayd.core.routing import Plan, Routed, Unroutable
 from relayd.operations.choice import Choice, key_column
 from relayd.operations.spill import PAGE
+from relayd.postgres import partitions
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection
 from relayd.postgres.history import NEXT_XID, mapping_of, route_versions, router_of
@@ -108,6 +109,12 @@ class Expectation:
         known = (
             f"{base} + (({chosen}) IS TRUE)::int * {is_.CHOSEN} + ({skipped.condition})::int * {is_.SKIPPED}"
         )
+        if doubted := partitions.doubted(
+            self._outbox, table
+        ):  # so that no old row of theirs passes for expired
+            known += (
+                f" + ({table.name}.tableoid IN ({', '.join(map(str, doubted))}))::int * {is_.UNCONFIRMED}"
+            )
         closely = bool(test or earlier or loss or self.decided or self._gate)
         extras = [f"{table.name}.xmin"] * closely + [known, place_of(table)]
         next_xid = conn.one(f"SELECT {NEXT_XID}")[0]

@@ -1,10 +1,12 @@
 """Work out the records that rows would become. Sends nothing, and creates nothing at either end."""
 
 from collections.abc import Collection, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
+
+import psycopg
 
 from relayd.core.dispatch import Dispatcher
 from relayd.core.faults import ConfigError, NeedsOperator, Transient
@@ -13,11 +15,12 @@ from relayd.core.letters import MISSING_TOPIC, Holds, Refusal
 from relayd.core.near_miss import suggestion
 from relayd.core.routing import Routed, Router, Unroutable
 from relayd.kafka.publisher import PARTITIONERS
-from relayd.kafka.topics import LARGEST_REQUEST, Cluster, Verdict
+from relayd.kafka.topics import LARGEST_REQUEST, Cluster, Verdict, for_delivery
 from relayd.operations import preview_rows
 from relayd.operations.preview_rows import Rows
 from relayd.postgres.catalog import Table, read_table
 from relayd.postgres.connection import Connection, connect
+from relayd.postgres.partition_counts import Count, in_use, read_counts
 from relayd.postgres.rows import Ordered
 from relayd.settings.addresses import names_a_database
 from relayd.settings.model import Settings
@@ -46,6 +49,7 @@ class Preview:
     settings: Settings
     events: list[Event] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    counts: dict[str, Count] = field(default_factory=dict)  # of the partitions that the relay uses
 
     def add_tables(self, outbox: str | None, where: str | None, limit: int) -> None:
         names = [name for name in self._chosen(outbox) if self.settings.outboxes[name].table]
@@ -82,9 +86,11 @@ class Preview:
         names = {destination.topic for event in self.events for destination in event.destinations}
         partitioner = PARTITIONERS[self.settings.kafka.partitioner]
         judge = Dispatcher(Lanes(_never_produce, partitioner), Holds(), 0)
-        for name, verdict in self._describe(names, partitions).items():
+        for name, found in self._describe(names, partitions).items():
+            verdict = for_delivery(name, found, self.settings.delivery)
             if isinstance(verdict, TopicFacts):
                 judge.topics[name,] = Topic(name, verdict)
+                judge.topics[name,].partitions = in_use(self.counts, name, verdict)
             elif verdict.cause == MISSING_TOPIC:
                 self.notes.append(
                     f"Topic {name} does not exist yet. Pass --partitions to see where keys would go."
@@ -135,6 +141,8 @@ class Preview:
                 "no_table",
                 f"{where}: database {conn.info.dbname} has no table {written}. `relayd init` looks for it.",
             )
+        with suppress(psycopg.errors.InsufficientPrivilege):  # a developer's role may see only the outbox
+            self.counts = read_counts(conn, self.settings.postgres.slot)
         return table
 
     def _as_stored(self, name: str, objects: Sequence[bytes], path: Path) -> Rows | None:

@@ -1,9 +1,9 @@
 """Removing outbox rows that are both old enough and delivered.
 
-The rule: a row may go only if it was seen committed, the end of the log was noted after that, and the slot has
-since been confirmed past that position. Its event is then in Kafka, or stored whole as a dead letter. Age says
-nothing about delivery, since a row may commit long after its timestamp. Nor does the slot say anything
-of rows that came with an attached table, so only partitions that postgres/attachments.py trusts are touched.
+The rule: a row may go only if it was seen committed, the end of the log was noted after that, and this relay has
+since confirmed that position. Its event is then in Kafka, or stored whole as a dead letter. Age says nothing about
+delivery, since a row may commit long after its timestamp. Nor does the slot's own position, which anyone can move.
+Rows that bypassed the WAL are safe too, because the relay confirms nothing past them: see postgres/partitions.py.
 
 Seeing, noting and deleting share one connection, so no position is carried over a crash or a failover. A slot that
 moves back afterwards does no harm: it sends again from the log, and not from the table.
@@ -19,10 +19,9 @@ import structlog
 from psycopg import sql
 
 from relayd.core import type_oids
-from relayd.postgres.attachments import read_attachments
-from relayd.postgres.catalog import Table
+from relayd.postgres.catalog import Table, read_leaves
 from relayd.postgres.connection import Connection, connect
-from relayd.postgres.schema import OutboxRecord, SlotRecord
+from relayd.postgres.schema import SlotRecord
 from relayd.settings.model import Settings
 from relayd.telemetry.metrics import Metrics
 
@@ -85,17 +84,18 @@ class Sweep:
         self,
         conn: Connection,
         settings: Settings,
-        recorded: OutboxRecord,
+        name: str,
         table: Table,
         metrics: Metrics,
         allowed: Callable[[Connection], bool],
+        confirmed_lsn: Callable[[], int],
     ) -> None:
-        outbox = settings.outboxes[recorded.name]
+        outbox = settings.outboxes[name]
         assert outbox.retention is not None
         self.search_seconds = 0.0
         self.unfinished = False
         self._conn, self._postgres, self._table = conn, settings.postgres, table
-        self._recorded, self._metrics, self._allowed = recorded, metrics, allowed
+        self._metrics, self._allowed, self._confirmed_lsn = metrics, allowed, confirmed_lsn
         self._column = outbox.retention.column
         type_oid = next(column.type_oid for column in table.layout if column.name == self._column)
         self._type, cutoff = _CUTOFFS[type_oid]
@@ -109,22 +109,21 @@ class Sweep:
 
     def run(self) -> None:
         partitions = droppable_partitions(self._conn, self._table, self._column)
-        trusted = self._trusted()
         whole = {oid for partition in partitions for oid in partition.members}
-        self._delete_rows({oid: identity for oid, identity in trusted.items() if oid not in whole})
+        self._delete_rows({self._table.oid, *self._table.leaves} - whole)
         is_old = f"SELECT %s::{self._type} <= %s::{self._type}".encode()
         for partition in partitions:
             (old,) = self._conn.one(is_old, [partition.upper_bound, self._cutoff])
-            if old and trusted.keys() >= set(partition.members):
+            if old:
                 self._drop(partition)
 
-    def _trusted(self) -> dict[int, str]:
-        """The tables whose rows all came through the stream, each with the identity of its attachment."""
-        found = read_attachments(self._conn, self._table)
-        spared = {oid for each in found if not each.trusted_by(self._recorded) for oid in each.members}
-        return {self._table.oid: ""} | {each.oid: each.identity for each in found if each.oid not in spared}
+    def _require_same_leaves(self) -> None:
+        """Call with the table locked. A partition may have been attached again or rewritten, with other rows."""
+        now, before = read_leaves(self._conn, self._table.oid), self._table.leaves
+        if any(now[oid] != before[oid] for oid in now.keys() & before.keys()):
+            raise Interrupted
 
-    def _delete_rows(self, tables: dict[int, str]) -> None:
+    def _delete_rows(self, tables: set[int]) -> None:
         conn, table = self._conn, self._table.name
         eligible = f"{self._is_old} AND tableoid = ANY ({sql.quote(list(tables))}::oid[])"
         started, seen = time.monotonic(), 0
@@ -137,8 +136,6 @@ class Sweep:
                     GROUP BY batch ORDER BY batch""".encode()
             )
             self.search_seconds = time.monotonic() - started
-            if not tables.items() <= self._trusted().items():
-                raise Interrupted  # one was detached meanwhile, and may have come back with other rows
             while batch := batches.fetchone():
                 if not seen:
                     self._await_slot(conn)
@@ -156,11 +153,13 @@ class Sweep:
         with self._conn.transaction():
             # This and IS TRUE leave the planner no way but straight to the places.
             self._conn.execute("SET LOCAL enable_seqscan = off")
-            return self._conn.execute(
+            deleted = self._conn.execute(
                 f"""DELETE FROM {self._table.name} WHERE ctid = ANY ({sql.quote(places)}::tid[])
                     AND xmin = ANY ({sql.quote(writers)}::xid[]) AND ({eligible}) IS TRUE""".encode(),
                 prepare=False,
-            ).rowcount
+            )
+            self._require_same_leaves()
+            return deleted.rowcount
 
     def _drop(self, partition: Partition) -> None:
         """Closing it to writers takes the place of a snapshot: all that it will ever hold is then committed."""
@@ -176,23 +175,18 @@ class Sweep:
                 self._await_slot(watcher, LONGEST_FREEZE)
                 if partition not in droppable_partitions(conn, self._table, self._column):
                     return  # it was detached, or swapped for another
-                if not self._trusted().keys() >= set(partition.members):
-                    return  # it was attached again
                 conn.execute(f"DROP TABLE {partition.name}".encode())
                 self._metrics.partitions_pruned += 1
                 log.info("partition dropped", partition=partition.name)
 
     def _await_slot(self, conn: Connection, patience: float = float("inf")) -> None:
-        """Wait until the slot has passed every commit that can be seen now."""
+        """Wait until the relay has confirmed every commit that can be seen now."""
         # The insert position, since an asynchronous commit is seen before it is flushed. Taking a transaction id
         # writes a commit beyond that position, without which an idle server's stream might never get there.
-        position, _ = conn.one("SELECT pg_current_wal_insert_lsn()::text, pg_current_xact_id()::text")
-        passed = (
-            "SELECT bool_or(confirmed_flush_lsn >= %s::pg_lsn) FROM pg_replication_slots WHERE slot_name = %s"
-        )
+        position, _ = conn.one("SELECT pg_current_wal_insert_lsn() - '0/0', pg_current_xact_id()::text")
         deadline = time.monotonic() + patience
         while True:
-            (done,) = conn.one(passed, [position, self._postgres.slot])
+            done = self._confirmed_lsn() >= position
             self._require_allowed(conn)
             if done:
                 return

@@ -5,6 +5,7 @@ relay streams and nothing is pruned meanwhile, and an interrupted run is simply 
 copied into the request, which every holder carries out before it streams.
 """
 
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -18,24 +19,32 @@ from relayd.core import key_history as is_
 from relayd.core import type_oids
 from relayd.core.faults import NeedsOperator
 from relayd.core.key_history import Event, Expected, History
-from relayd.core.mark import RECOVER, CursorRecord
+from relayd.core.lsn import format_lsn
+from relayd.core.mark import RECOVER, RECOVER_OR_COPY, CursorRecord
 from relayd.core.quantities import spell_count
-from relayd.kafka.cursor_topic import CursorAddress
+from relayd.kafka import reading
 from relayd.kafka.publisher import TransactionalPublisher
 from relayd.kafka.topics import LARGEST_REQUEST, Cluster
 from relayd.operations.choice import Choice
 from relayd.operations.comparison import Comparison
 from relayd.operations.expectation import Loss
-from relayd.operations.resuming import require_same_cluster, resume_point, stored_cursor
+from relayd.operations.resuming import Checkpoints, resume_point
 from relayd.operations.survey import Findings, Survey, chosen_events
 from relayd.operations.verify import Agree, Report
-from relayd.postgres import attachments, history, integrity, provision, resends, skipped
+from relayd.postgres import history, integrity, migrations, partitions, provision, resends, skipped
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, connect
-from relayd.postgres.dead_letters import Store
+from relayd.postgres.dead_letters import Store, drop_positions, newest_letter, take_over
 from relayd.postgres.holder import Holder
 from relayd.postgres.rows import Ordered, connect_for_reading, quoted
-from relayd.postgres.schema import SlotRecord, read_record, require_set_up, update_outbox, update_slot
+from relayd.postgres.schema import (
+    OutboxRecord,
+    SlotRecord,
+    read_record,
+    require_set_up,
+    update_outbox,
+    update_slot,
+)
 from relayd.settings.model import Settings
 
 log = structlog.get_logger()
@@ -71,10 +80,16 @@ def recover(settings: Settings, *, dry_run: bool, accept_unknown: bool, agree: A
         require_set_up(conn, slot)
         held = _take_slot(conn, holder, settings)
         record, catalog = _read(conn, settings)
-        cursor = _find_gaps(conn, holder, cluster, settings, record, catalog, report) if held else None
+        checkpoints, cursor = Checkpoints(cluster, record), None
+        if held:
+            cursor = _find_gaps(
+                conn, holder, checkpoints, settings, record, catalog, report, fence=not dry_run
+            )
         if not report.gaps:
             report.request = None if dry_run else record.resend
             return report
+        if not dry_run:
+            migrations.migrate(conn)
         provision.follow_renames(conn, settings, record, catalog)
         record, catalog = _read(conn, settings)
         recovery = _Run(conn, holder, settings, record, report, accept_unknown or dry_run)
@@ -82,7 +97,7 @@ def recover(settings: Settings, *, dry_run: bool, accept_unknown: bool, agree: A
         if dry_run:
             recovery.rehearse(catalog)
         else:
-            recovery.run(cursor, agree)
+            recovery.run(checkpoints, cursor, agree)
     return report
 
 
@@ -117,33 +132,45 @@ def _take_slot(conn: Connection, holder: Holder, settings: Settings) -> bool:
 def _find_gaps(
     conn: Connection,
     holder: Holder,
-    cluster: Cluster,
+    checkpoints: Checkpoints,
     settings: Settings,
     record: SlotRecord,
     catalog: Catalog,
     report: Recovery,
+    *,
+    fence: bool,
 ) -> CursorRecord | None:
-    """Whatever would stop a relay. Returns Kafka's cursor, if there is a sound one."""
+    """Whatever would stop a relay. Returns Kafka's checkpoint, if there is a sound one."""
     faults = list(integrity.faults(settings, record, catalog))
+    if (
+        faults and faults[0].reason in _RECOVERABLE
+    ):  # it then sends a doubted partition's rows along with the rest
+        faults = [fault for fault in faults if fault.reason != integrity.UNSTREAMED_ROWS]
     for fault in faults:
         if fault.reason not in _RECOVERABLE:
             raise fault
     cursor, identity = None, holder.identify()
+    checkpoints.require_no_other_relay(identity.instance)
     try:
-        if record.delivery == "exactly_once":
-            address = CursorAddress.of(settings.kafka, record.slot, record.relay_id)
-            cluster.require_cursor_topic(address.topic)
-            with closing(TransactionalPublisher(settings.kafka, LARGEST_REQUEST, address)) as publisher:
-                publisher.fence()  # ends the last relay's transaction, one way or the other
-            cursor = stored_cursor(cluster, address, record, Store(record.slot, record.epoch).newest(conn))
-        require_same_cluster(record, identity)
+        if fence and record.delivery == "exactly_once" and checkpoints.written_from(identity.instance):
+            with closing(
+                TransactionalPublisher(settings.kafka, LARGEST_REQUEST, checkpoints.address)
+            ) as publisher:
+                publisher.fence()  # ends the last relay's transaction, which otherwise has to time out
+        stored = checkpoints.current(reading.OPEN_TRANSACTION)
+        if stored and stored.last_letter <= newest_letter(
+            conn, record.slot
+        ):  # or it names letters that are lost
+            cursor = stored
+        checkpoints.require_original(identity)
         if not faults:
-            resume_point(conn, record, identity, cursor, None, streaming=True)
+            resume_point(conn, record, identity, stored)
     except NeedsOperator as fault:
         if fault.reason not in _RECOVERABLE:
             raise
         faults.append(fault)
-    report.gaps = list(dict.fromkeys(str(fault).partition(RECOVER)[0].strip() for fault in faults))
+    found = (str(fault).partition(RECOVER)[0].partition(RECOVER_OR_COPY)[0].strip() for fault in faults)
+    report.gaps = list(dict.fromkeys(found))
     return cursor
 
 
@@ -222,15 +249,14 @@ class _Run:
             with self._survey(reader, catalog):
                 pass
 
-    def run(self, cursor: CursorRecord | None, agree: Agree) -> None:
+    def run(self, checkpoints: Checkpoints, cursor: CursorRecord | None, agree: Agree) -> None:
         conn, holder, slot = self._conn, self._holder, self._record.slot
-        epoch = conn.one(
-            "UPDATE relayd.slots SET gap = %s, epoch = epoch + 1 WHERE slot = %s RETURNING epoch",
-            [_UNDER_WAY, slot],
-        )[0]
+        with conn.transaction():
+            update_slot(conn, slot, gap=_UNDER_WAY)
+            epoch = take_over(conn, slot, checkpoints.newest.epoch if checkpoints.newest else 0)
         with ExitStack() as undo:
             undo.callback(self._restore_gap)
-            Store(slot, epoch).reconcile(conn, cursor)
+            Store(slot, epoch).reconcile(conn, cursor if self._record.delivery == "exactly_once" else None)
             made_publication = self._mend_publication()
             catalog = read_catalog(conn, self._settings)
             log.info("making a slot, once any open transactions end")
@@ -251,8 +277,21 @@ class _Run:
         holder.drop(cut)
         if conn.info.server_version >= 170000:
             holder.enable_failover()
-        self._start_afresh(catalog, made_publication)
+        with conn.transaction():
+            self._start_afresh(catalog, made_publication, cut.lsn)
+            if not checkpoints.written_from(conn.instance):
+                self._leave_cursor_topic(checkpoints)
         self._report.recovered = True
+
+    def _leave_cursor_topic(self, checkpoints: Checkpoints) -> None:
+        """This server may be a copy, so from now on it has a cursor topic and a transactional id of its own."""
+        update_slot(self._conn, self._record.slot, cursor_id=secrets.token_hex(8))
+        drop_positions(self._conn, self._record.slot)
+        if checkpoints.topic and not self._settings.kafka.cursor_topic:
+            self._report.notes.append(
+                f"This relay no longer uses topic {checkpoints.address.topic}. Delete it once the server that this "
+                "one replaces is gone for good."
+            )
 
     def _restore_gap(self) -> None:
         """Nothing that showed the gap has been touched."""
@@ -280,10 +319,9 @@ class _Run:
     @contextmanager
     def _survey(self, reader: Connection, catalog: Catalog) -> Iterator[Survey]:
         report, findings = self._report, Findings(20)
-        outboxes = [
-            replace(o, skipped_by=[]) if o.name in self._renumbered else o for o in self._record.outboxes
-        ]
-        record = replace(self._record, outboxes=outboxes)
+        record = replace(
+            self._record, outboxes=[self._as_surveyed(o, catalog) for o in self._record.outboxes]
+        )
         with Survey(reader, self._settings, record, catalog.tables, ordered=True) as survey:
             comparison = survey.compare(Choice(), "all", losses=self._losses)
             for key in comparison.histories():
@@ -300,6 +338,16 @@ class _Run:
             self._note_strays(comparison)
             self._require_known()
             yield survey
+
+    def _as_surveyed(self, outbox: OutboxRecord, catalog: Catalog) -> OutboxRecord:
+        table = catalog.tables.get(outbox.name)
+        if outbox.name in self._renumbered:
+            return replace(outbox, skipped_by=[])
+        if not (table and self._same_cluster and table.oid == outbox.table_oid and self._record.format > 1):
+            return outbox
+        suspects = partitions.suspects(self._conn, outbox, table)  # with no slot, they cannot be cleared
+        doubted = {oid: replace(leaf, doubted=True) for oid, leaf in suspects.items()}
+        return replace(outbox, leaves=outbox.leaves | doubted)
 
     def _plan(self, survey: Survey, key: History) -> None:
         def lacking(event: Event) -> bool:  # or left out of order by a replay that the gap cut short
@@ -341,34 +389,34 @@ class _Run:
                 "cannot be sent again after it."
             )
 
-    def _start_afresh(self, catalog: Catalog, made_publication: bool) -> None:
+    def _start_afresh(self, catalog: Catalog, made_publication: bool, slot_lsn: int) -> None:
         conn, settings, slot = self._conn, self._settings, self._record.slot
-        with conn.transaction():
-            for outbox in self._record.outboxes:
-                table = catalog.tables.get(outbox.name)
-                messages = {"source": settings.outboxes[outbox.name].messages, "table_oid": None}
-                source = provision.table_identity(table) if table else messages
-                update_outbox(conn, slot, outbox.name, backfill=False, start_lsn="0/0", **source)
-                if table:
-                    attachments.carry_over(conn, slot, outbox, table)
-            for name in self._renumbered:
-                skipped.forget(conn, slot, name)
-            history.note_routes(conn, settings)
-            if not self._same_cluster:
-                history.renumber(conn, slot)
-            update_slot(
-                conn,
-                slot,
-                generation=provision.new_generation(),
-                system_id=self._system_id,
-                publication=settings.postgres.publication,
-                made_publication=made_publication,
-                delivery="at_least_once",  # until a holder has written a cursor for the new slot
-                mark=None,
-                gap=None,
-                halt=None,
-                **provision.publication_identity(catalog),
-            )
+        for outbox in self._record.outboxes:
+            table = catalog.tables.get(outbox.name)
+            messages = {"source": settings.outboxes[outbox.name].messages, "table_oid": None}
+            source = provision.table_identity(table) if table else messages
+            update_outbox(conn, slot, outbox.name, backfill=False, start_lsn="0/0", **source)
+            partitions.save(conn, slot, outbox.name, table.leaves if table else {}, outbox.leaves)
+        for name in self._renumbered:
+            skipped.forget(conn, slot, name)
+        history.note_routes(conn, slot, settings.outboxes)
+        if not self._same_cluster:
+            history.renumber(conn, slot)
+        update_slot(
+            conn,
+            slot,
+            generation=provision.new_generation(),
+            system_id=self._system_id,
+            publication=settings.postgres.publication,
+            made_publication=made_publication,
+            created_lsn=format_lsn(slot_lsn),
+            cursor_epoch=0,  # with this delivery, that says that the new slot has no checkpoint yet
+            delivery="at_least_once",
+            mark=None,
+            gap=None,
+            halt=None,
+            **provision.publication_identity(catalog),
+        )
 
 
 def _changes(conn: Connection, table: Table) -> tuple[int, int]:

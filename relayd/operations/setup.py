@@ -6,12 +6,12 @@ from contextlib import closing
 import structlog
 
 from relayd.core.faults import ConfigError, NeedsOperator
-from relayd.postgres import attachments, emit_function, provision
+from relayd.postgres import emit_function, partitions, provision
 from relayd.postgres.catalog import read_catalog, read_table
 from relayd.postgres.connection import connect
 from relayd.postgres.holder import Holder
 from relayd.postgres.integrity import require_intact, require_mappable, table_faults
-from relayd.postgres.schema import SlotRecord, read_record
+from relayd.postgres.schema import VERSION, SlotRecord, read_record, require_set_up
 from relayd.settings.model import Settings
 
 log = structlog.get_logger()
@@ -73,22 +73,33 @@ def define(settings: Settings, functions: Collection[str]) -> None:
 
 def trust_partitions(settings: Settings, names: Collection[str]) -> list[str]:
     """Take the operator's word that these hold no rows that are still to be sent. Returns their full names."""
+    slot = settings.postgres.slot
     with closing(connect(settings.postgres)) as conn, conn.transaction():
+        if (found_format := require_set_up(conn, slot).format) < VERSION:
+            raise NeedsOperator(
+                "schema_version",
+                f"Schema relayd has format {found_format}. Run this with the relays' version of relayd, or after a "
+                "relay of this version has taken over.",
+            )
         found = {
-            each.oid: (outbox, each)
+            oid: (outbox, leaf)
             for outbox, table in read_catalog(conn, settings).tables.items()
             if table
-            for each in attachments.read_attachments(conn, table)
+            for oid, leaf in table.leaves.items()
         }
         trusted = []
         for name in names:
             partition = read_table(conn, name, where="--trust-partition")
-            if partition is None or partition.oid not in found:
+            leaves = (
+                [oid for oid in (partition.oid, *partition.descendants) if oid in found] if partition else []
+            )
+            if not leaves or (partition and partition.kind == "p" and not partition.is_partition):
                 problem = f"{name} is not a partition of an outbox. `relayd check` lists those in doubt."
                 raise ConfigError([f"--trust-partition: {problem}"])
-            outbox, attachment = found[partition.oid]
-            attachments.trust(conn, settings.postgres.slot, outbox, [attachment])
-            trusted.append(attachment.name)
+            for oid in leaves:
+                outbox, leaf = found[oid]
+                partitions.save(conn, slot, outbox, {oid: leaf})
+                trusted.append(leaf.name)
         return trusted
 
 

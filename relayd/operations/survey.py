@@ -19,6 +19,7 @@ from relayd.postgres import backlog, resends
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection, connect
 from relayd.postgres.history import mapping_of
+from relayd.postgres.partition_counts import read_counts
 from relayd.postgres.resends import Item
 from relayd.postgres.schema import SlotRecord
 from relayd.settings.model import Settings
@@ -119,6 +120,7 @@ class Survey(ExitStack):
             record.generation,
             slot[0] if slot else None,
             undelivered,
+            read_counts(self._conn, record.slot),
             replaying=scope == "keys",
             wary=wary,
         )

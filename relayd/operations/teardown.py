@@ -12,14 +12,14 @@ from confluent_kafka import KafkaException
 from psycopg import sql
 
 from relayd.core.faults import NeedsOperator, Transient
-from relayd.core.letters import MISSING_TOPIC, Refusal
-from relayd.kafka.cursor_topic import CursorAddress
 from relayd.kafka.inspection import reach
 from relayd.kafka.topics import TIMEOUT, Cluster
+from relayd.operations.resuming import Checkpoints, address_of
 from relayd.postgres import emit_function, integrity
 from relayd.postgres.catalog import lock_key, read_catalog, read_slot
 from relayd.postgres.connection import Connection, describe
-from relayd.postgres.schema import SlotRecord, lock_schema, own_tables, read_record, update_slot
+from relayd.postgres.migrations import own_tables
+from relayd.postgres.schema import SlotRecord, lock_schema, read_record, update_slot
 from relayd.settings.model import Settings
 
 BEGUN = "teardown: A teardown of this slot was begun. Run `relayd teardown` again to finish it."
@@ -46,7 +46,7 @@ class Teardown:
         self.kept: list[str] = []  # on purpose
         self.failed: list[str] = []  # each with the way to remove it
         self._conn, self._settings, self._record = conn, settings, record
-        self._topic = CursorAddress.of(settings.kafka, record.slot, record.relay_id).topic
+        self._topic = address_of(settings.kafka, record).topic
         self._cluster = self._find_cursor_topic()
         self._steps = [*self._publication(), *self._functions()]
         conn.configure({"lock_timeout": "5s"})
@@ -84,7 +84,10 @@ class Teardown:
             "SELECT count(*) FROM relayd.dead_letters WHERE slot = %s", [record.slot]
         )[0]:
             losses.append(f"Dead letters wait: {letters}. Retry or discard them with `relayd dead-letters`.")
-        if gaps := list(integrity.gaps(self._settings, record, read_catalog(self._conn, self._settings))):
+        catalog = read_catalog(self._conn, self._settings)
+        gaps = list(integrity.gaps(self._settings, record, catalog))
+        gaps += integrity.unstreamed_rows(record, catalog)
+        if gaps:
             losses.append(f"Events may have been missed. {gaps[0]}")
         elif record.resend or any(outbox.backfill for outbox in record.outboxes) or self._slot_has_events():
             losses.append(
@@ -146,8 +149,8 @@ class Teardown:
         return True
 
     def _find_cursor_topic(self) -> Cluster | None:
-        """A relay that has left exactly-once may still have one."""
-        kafka, certain = self._settings.kafka, self._record.delivery == "exactly_once"
+        """The cluster, if the topic is there and is known to be this server's and no original's."""
+        kafka = self._settings.kafka
         if kafka.cursor_topic:
             self.kept.append(
                 f"topic {kafka.cursor_topic}, which kafka.cursor_topic names and others may share"
@@ -157,20 +160,24 @@ class Teardown:
             if not kafka.bootstrap_servers:
                 raise Transient("kafka", "kafka.bootstrap_servers is not set")
             cluster = reach(kafka)
-            verdict = cluster.describe([self._topic])[self._topic]
+            checkpoints = Checkpoints(cluster, self._record)
         except (NeedsOperator, Transient, KafkaException) as fault:
-            why = str(fault)
-        else:
-            if not isinstance(verdict, Refusal):
-                return cluster
-            certain, why = certain and verdict.cause != MISSING_TOPIC, verdict.detail
-        if certain:
-            self._topic_stays(why)
+            if self._record.has_checkpoint and self._record.system_id == self._conn.system_id:
+                self._topic_stays(str(fault))
+            return None
+        if checkpoints.newest is None or checkpoints.written_from(self._conn.instance):
+            return checkpoints.topic and cluster
+        self.kept.append(
+            f"topic {self._topic}, which another server may be using: this one is a copy, or has restarted since a "
+            f"relay last ran. If it is no copy, run: {self._deletion()}"
+        )
         return None
 
+    def _deletion(self) -> str:
+        return f"kafka-topics.sh --bootstrap-server HOST:PORT --delete --topic {self._topic}"
+
     def _topic_stays(self, why: str) -> None:
-        command = f"kafka-topics.sh --bootstrap-server HOST:PORT --delete --topic {self._topic}"
-        self.failed.append(f"topic {self._topic}: {why.rstrip('.')}. Run: {command}")
+        self.failed.append(f"topic {self._topic}: {why.rstrip('.')}. Run: {self._deletion()}")
 
     def _publication(self) -> Iterator[Step]:
         record = self._record
@@ -200,7 +207,7 @@ class Teardown:
 
     def _memory(self) -> Iterator[Step]:
         """Nothing cascades: the outbox itself may be in this schema, and a user's view may depend on it."""
-        conn, slot, tables = self._conn, self._record.slot, own_tables()[::-1]
+        conn, slot, tables = self._conn, self._record.slot, own_tables(self._record.format)[::-1]
         deletions = [
             f"DELETE FROM relayd.{t} WHERE slot = {sql.quote(slot)}" for t in tables if t != "format"
         ]

@@ -12,8 +12,9 @@ from relayd.core.topic_names import topic_fault
 from relayd.operations.choice import Choice
 from relayd.operations.survey import Finding, Findings, Survey, chosen_events
 from relayd.postgres import integrity, resends
+from relayd.postgres.backlog import past_every_commit
 from relayd.postgres.catalog import read_catalog
-from relayd.postgres.connection import Connection, connect
+from relayd.postgres.connection import connect
 from relayd.postgres.resends import Item
 from relayd.postgres.rows import connect_for_reading
 from relayd.postgres.schema import read_record, require_set_up
@@ -77,6 +78,9 @@ def _look(settings: Settings, choice: Choice, *, sending: bool) -> Iterator[_Loo
                 f"No relay has run with an outbox called {min(unjoined)} yet. Use the relay's config.",
             )
         fault = next(integrity.faults(settings, record, catalog), None)
+        if fault and fault.reason == integrity.UNSTREAMED_ROWS:  # the slot is sound, and a repair is the fix
+            report.notes.append(f"The relay is halted. {fault}")
+            fault = None
         if fault and (sending or None in catalog.tables.values()):
             raise fault
         report.notes += (
@@ -100,22 +104,13 @@ def _look(settings: Settings, choice: Choice, *, sending: bool) -> Iterator[_Loo
         with conn.transaction():
             conn.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT")
             positions = (
-                (catalog.slot.confirmed_lsn, _flushed(side, slot)) if catalog.slot and not fault else None
+                (catalog.slot.confirmed_lsn, past_every_commit(side, slot))
+                if catalog.slot and not fault
+                else None
             )
             with Survey(conn, settings, record, catalog.tables, ordered=sending) as survey:
                 _check_routes(survey, report, sending=sending)
                 yield _Look(survey, positions, report, submit)
-
-
-def _flushed(conn: Connection, slot: str) -> int:
-    """A position past every commit so far. One made with synchronous_commit off may not yet be in the log."""
-    now = (
-        "SELECT (lsn - '0/0')::bigint, lsn < pg_current_wal_insert_lsn() FROM pg_current_wal_flush_lsn() lsn"
-    )
-    if conn.one(now)[1]:
-        conn.execute("SET synchronous_commit = local")
-        conn.execute("UPDATE relayd.slots SET epoch = epoch WHERE slot = %s", [slot])
-    return int(conn.one(now)[0])
 
 
 def _check_routes(survey: Survey, report: Report, *, sending: bool) -> None:

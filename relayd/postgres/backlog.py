@@ -17,23 +17,42 @@ from relayd.settings.model import Settings
 _HEADER = bytes(pgoutput.KIND)  # the SQL functions give messages without the stream's framing
 
 
+def past_every_commit(conn: Connection, slot: str) -> int:
+    """A flushed position past every commit so far. One made with synchronous_commit off may need flushing first."""
+    now = (
+        "SELECT (lsn - '0/0')::bigint, lsn < pg_current_wal_insert_lsn() FROM pg_current_wal_flush_lsn() lsn"
+    )
+    if conn.one(now)[1]:
+        with conn.transaction():
+            conn.execute("SET LOCAL synchronous_commit = local")
+            conn.execute("UPDATE relayd.slots SET epoch = epoch WHERE slot = %s", [slot])
+    return int(conn.one(now)[0])
+
+
 @contextmanager
 def unconfirmed_rows(
-    settings: Settings, record: SlotRecord, tables: Mapping[str, Table], until_lsn: int
+    settings: Settings,
+    record: SlotRecord,
+    tables: Mapping[str, Table],
+    until_lsn: int,
+    *,
+    moved_too: bool = False,
 ) -> Iterator[Iterator[tuple[str, Row]]]:
     """The outbox and row, in today's layout, of each insert that the slot has now and that commits before `until_lsn`.
 
+    Rows that `new_rows` shows to have been moved by an UPDATE are left out, unless `moved_too`.
     The log is decoded only if they are asked for, and is held until the block ends.
     """
     copy = f"relayd_peek_{secrets.token_hex(8)}"
     with closing(connect_for_reading(settings.postgres)) as conn:
         conn.execute("SELECT pg_copy_logical_replication_slot(%s, %s, true)", [record.slot, copy])
         with closing(_peek(conn, copy, settings, record, tables, until_lsn)) as rows:
-            yield rows
+            routers = settings.routers()
+            is_new = {name: routers[name].plan(table.layout).is_new for name, table in tables.items()}
+            yield (each for each in rows if moved_too or is_new[each[0]](each[1]))
         if not conn.closed:
-            conn.execute(
-                "SELECT pg_drop_replication_slot(%s)", [copy]
-            )  # now, and not when the backend has left
+            # Now, and not when the backend has left.
+            conn.execute("SELECT pg_drop_replication_slot(%s)", [copy])
 
 
 def _peek(

@@ -3,6 +3,7 @@
 import hashlib
 from typing import NamedTuple
 
+import msgspec
 import psycopg
 
 from relayd.core.faults import ConfigError
@@ -33,6 +34,16 @@ class Publication(NamedTuple):
     via_root: bool
 
 
+class Leaf(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A table that stores an outbox's rows. While this stays the same, rows can enter it only through the WAL."""
+
+    name: str  # qualified and quoted
+    attachment: str  # "OID:XMIN " of each pg_inherits row from the root down, so new each time it is attached
+    filenode: int  # new after each rewrite
+    toast: int
+    doubted: bool = False  # only in the record: it may hold rows that were never streamed
+
+
 class Table(NamedTuple):
     oid: int
     name: str  # qualified and quoted, so it may go into SQL
@@ -44,6 +55,12 @@ class Table(NamedTuple):
     filtered: bool  # by a row filter or a column list
     layout: Layout  # the columns that the stream carries
     generated: list[str]  # those that it does not
+    leaves: dict[
+        int, Leaf
+    ]  # by OID; none for a plain table that Postgres keeps logged because it is published
+    partitioned_by: list[
+        str
+    ]  # the columns of range and list partition keys at any level, identity columns aside
 
 
 class Server(NamedTuple):
@@ -52,6 +69,7 @@ class Server(NamedTuple):
     holder_pid: int | None  # of the session with the slot's advisory lock
     synchronous_standby_names: str
     wal_level: str
+    system_id: str | None  # None if the role may not ask
 
 
 class Catalog(NamedTuple):
@@ -107,7 +125,9 @@ def read_server(conn: Connection, slot: str) -> Server:
                   current_setting('synchronous_standby_names'), current_setting('wal_level')""",
         lock_key(slot),
     )
-    return Server(int(flushed), END_OF_LOG if standby is None else int(standby), holder, names, level)
+    return Server(
+        int(flushed), END_OF_LOG if standby is None else int(standby), holder, names, level, conn.system_id
+    )
 
 
 def read_slot(conn: Connection, slot: str) -> Slot | None:
@@ -163,6 +183,30 @@ FROM typed JOIN pg_attribute USING (attnum) WHERE attrelid = %(oid)s ORDER BY at
 """
 
 
+_LEAVES = """
+WITH RECURSIVE tree AS (
+    SELECT %(oid)s::oid AS oid, '' AS attachment
+    UNION ALL SELECT inhrelid, attachment || inhrelid || ':' || i.xmin || ' '
+    FROM tree JOIN pg_inherits i ON inhparent = tree.oid AND NOT inhdetachpending
+)
+SELECT oid, format('%%s.%%I', relnamespace::regnamespace, relname), attachment, relfilenode, reltoastrelid
+FROM tree JOIN pg_class USING (oid) WHERE relkind = 'r'
+"""
+
+# Each column that a partition key uses, also in an expression, has an internal dependency on its own table.
+_PARTITION_COLUMNS = """
+SELECT attname::text FROM pg_partitioned_table
+JOIN pg_depend ON (classid, objid, refclassid, refobjid, deptype)
+                = ('pg_class'::regclass, partrelid, 'pg_class'::regclass, partrelid, 'i')
+JOIN pg_attribute ON (attrelid, attnum) = (partrelid, objsubid)
+WHERE partrelid = ANY (%s::oid[]) AND partstrat <> 'h' GROUP BY 1 HAVING bool_and(attidentity = '') ORDER BY 1
+"""
+
+
+def read_leaves(conn: Connection, table_oid: int) -> dict[int, Leaf]:
+    return {oid: Leaf(*leaf) for oid, *leaf in conn.execute(_LEAVES, {"oid": table_oid})}
+
+
 def read_table(conn: Connection, table: str, publication: str = "", where: str = "table") -> Table | None:
     """`table` is spelled as in SQL. No lock is taken on it, so a migration cannot make this wait."""
     try:
@@ -179,4 +223,10 @@ def read_table(conn: Connection, table: str, publication: str = "", where: str =
         return None
     columns = conn.execute(_COLUMNS, {"oid": row[0]}).fetchall()
     layout = tuple(Column(*column) for generated, *column in columns if not generated)
-    return Table._make((*row, layout, [column[1] for column in columns if column[0]]))
+    found = Table._make((*row, layout, [column[1] for column in columns if column[0]], {}, []))
+    if found.kind == "p" or found.membership == 0:
+        found.leaves.update(read_leaves(conn, found.oid))
+    if found.kind == "p":
+        keys = conn.execute(_PARTITION_COLUMNS, [[found.oid, *found.descendants]])
+        found.partitioned_by.extend(name for (name,) in keys)
+    return found

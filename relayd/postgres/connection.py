@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import cached_property
 from typing import Any
 
 import psycopg
@@ -74,6 +75,22 @@ class Connection(psycopg.Connection[TupleRow]):
         row = self.execute(query, params).fetchone()
         assert row is not None
         return row
+
+    @cached_property
+    def system_id(self) -> str | None:
+        """The cluster's system identifier, unless a hosted service withholds it."""
+        try:
+            with self.transaction():
+                return str(self.one("SELECT system_identifier::text FROM pg_control_system()")[0])
+        except (psycopg.ProgrammingError, psycopg.NotSupportedError):
+            return None
+
+    @cached_property
+    def instance(self) -> str:
+        """Names this database on this running server. No copy of the data has the same; nor has a restart."""
+        query = """SELECT extract(epoch FROM pg_postmaster_start_time()) || '/' || oid
+                   FROM pg_database WHERE datname = current_database()"""
+        return str(self.one(query)[0])
 
     def configure(self, settings: dict[str, str]) -> None:
         self.execute(

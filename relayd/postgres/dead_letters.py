@@ -1,11 +1,12 @@
 """The dead-letter store, as the slot's holder uses it."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import groupby
+from typing import TypeVar
 
 import msgspec
 
@@ -17,6 +18,8 @@ from relayd.core.release import Page
 from relayd.postgres.catalog import lock_key
 from relayd.postgres.connection import Connection
 from relayd.postgres.schema import update_slot
+
+T = TypeVar("T")
 
 PAGE_EVENTS, PAGE_BYTES = 5000, 8 << 20
 
@@ -82,15 +85,34 @@ def _writer_key(slot: str) -> tuple[int, int]:
     return family + 1, member
 
 
-def take_over(conn: Connection, slot: str) -> None:
-    """Shut the last holder out of the store. It may have frozen half-way through a write, with its locks."""
+def take_over(conn: Connection, slot: str, newest_epoch: int) -> int:
+    """Shut the last holder out of the store. It may have frozen half-way through a write, with its locks.
+
+    Returns the new epoch. That is above the checkpoint's `newest_epoch` too, which a failover may have lost.
+    """
     conn.execute(
         """SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
            WHERE locktype = 'advisory' AND objsubid = 2 AND classid = %s AND objid = %s
            AND datname = current_database() AND usename = current_user""",
         _writer_key(slot),
     )
-    conn.execute("UPDATE relayd.slots SET epoch = epoch + 1 WHERE slot = %s", [slot])
+    query = "UPDATE relayd.slots SET epoch = greatest(epoch, %s) + 1 WHERE slot = %s RETURNING epoch"
+    return int(conn.one(query, [newest_epoch, slot])[0])
+
+
+def newest_letter(conn: Connection, slot: str) -> int:
+    """The id of the newest letter that was ever written, provisional or not."""
+    query = """SELECT greatest(last_letter, (SELECT max(id) FROM relayd.dead_letters WHERE slot = s.slot))
+               FROM relayd.slots s WHERE slot = %s"""
+    return int(conn.one(query, [slot])[0])
+
+
+def drop_positions(conn: Connection, slot: str) -> None:
+    """A restore or failover can bring back a letter that was discarded, after later events of its key were sent.
+
+    With its position, a consumer that keeps a high-water mark would take it for a repeat.
+    """
+    conn.execute("UPDATE relayd.dead_letters SET in_order = false WHERE slot = %s AND in_order", [slot])
 
 
 class Store:
@@ -101,7 +123,7 @@ class Store:
         self._epoch = epoch
 
     @contextmanager
-    def _writing(self, conn: Connection) -> Iterator[None]:
+    def writing(self, conn: Connection) -> Iterator[None]:
         with conn.transaction():
             conn.execute("SET LOCAL lock_timeout = '5s'")
             conn.execute("SELECT pg_advisory_xact_lock_shared(%s, %s)", _writer_key(self._slot))
@@ -113,9 +135,14 @@ class Store:
                 raise Transient("deposed", "Another relay has taken over the slot.")
             yield
 
+    def write(self, conn: Connection, change: Callable[[Connection, str], T]) -> T:
+        """Make any other change to what belongs to the slot, whose name `change` is given."""
+        with self.writing(conn):
+            return change(conn, self._slot)
+
     def reconcile(self, conn: Connection, cursor: CursorRecord | None) -> int:
         """Bring the store into line with what Kafka committed. Returns the last letter's id."""
-        with self._writing(conn):
+        with self.writing(conn):
             last: int = conn.one(
                 "UPDATE relayd.slots SET last_letter = greatest(last_letter, %s) WHERE slot = %s RETURNING last_letter",
                 [cursor.last_letter if cursor else 0, self._slot],
@@ -129,12 +156,6 @@ class Store:
                 )
         return last
 
-    def newest(self, conn: Connection) -> int:
-        """The id of the newest letter that was ever written, provisional or not."""
-        query = """SELECT greatest(last_letter, (SELECT max(id) FROM relayd.dead_letters WHERE slot = s.slot))
-                   FROM relayd.slots s WHERE slot = %s"""
-        return int(conn.one(query, [self._slot])[0])
-
     def load_holds(self, conn: Connection) -> Holds:
         holds = Holds()
         for key, topic, count, size in conn.cursor(binary=True).stream(
@@ -147,14 +168,14 @@ class Store:
 
     def stage(self, conn: Connection, letters: list[Letter]) -> int:
         """Write letters as provisional, ahead of the Kafka commit that passes over their events."""
-        with self._writing(conn):
+        with self.writing(conn):
             self._replace(conn, [letter.id for letter in letters], letters)
         return self._replicated(conn)
 
     def settle(self, conn: Connection, changes: Changes, mark: Mark | None, *, staged: bool) -> int:
         """Record what Kafka now has. Returns a log position at or past this write."""
         added = [] if staged else changes.added
-        with self._writing(conn):
+        with self.writing(conn):
             self._replace(
                 conn,
                 [*(letter.id for letter in added), *changes.rewritten],
@@ -173,7 +194,7 @@ class Store:
         return self._replicated(conn)
 
     def save_mark(self, conn: Connection, mark: Mark) -> None:
-        with self._writing(conn):
+        with self.writing(conn):
             self._write_mark(conn, mark)
 
     def _write_mark(self, conn: Connection, mark: Mark) -> None:
@@ -322,7 +343,7 @@ class Store:
 
     def end_pass(self, conn: Connection, routes: str) -> None:
         """Close the requests whose letter has gone, and note which routes the letters are now filed under."""
-        with self._writing(conn):
+        with self.writing(conn):
             conn.execute(
                 """UPDATE relayd.dead_letter_actions a SET outcome = 'gone' WHERE slot = %s AND outcome IS NULL
                    AND NOT EXISTS (SELECT FROM relayd.dead_letters WHERE slot = a.slot AND id = a.letter)""",

@@ -48,7 +48,7 @@ def existing_rows(
             raise Transient("postgres", f"Table {outbox.source} changed just now.")
         lock(conn, table)
         ordered = Ordered.of(conn, outbox.name, config, table, needed=True)
-        identity = identity_columns(conn, table)
+        identity = identity_columns(conn, table, config)
         identify = itemgetter(*(at for at, column in enumerate(table.layout) if column.name in identity))
         with unconfirmed_rows(settings, record, {outbox.name: table}, cut.lsn) as unconfirmed:
             streamed = Digests(hash(identify(row)) for _, row in unconfirmed)

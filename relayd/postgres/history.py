@@ -4,11 +4,11 @@ Time here is the transaction id, which every row has.
 """
 
 import json
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from relayd.core.routing import Router
 from relayd.postgres.connection import Connection
-from relayd.settings.model import Settings
 from relayd.settings.outboxes import OutboxSettings
 
 NEXT_XID = "pg_snapshot_xmax(pg_current_snapshot())::text::bigint"
@@ -16,7 +16,7 @@ NEXT_XID = "pg_snapshot_xmax(pg_current_snapshot())::text::bigint"
 
 def mapping_of(outbox: OutboxSettings) -> str:
     """The settings that shape an outbox's records. A schema or a due time only delays one."""
-    left_out = {"table", "order_by", "existing_rows", "retention", "renamed_columns", "due"}
+    left_out = {"table", "order_by", "existing_rows", "new_rows", "retention", "renamed_columns", "due"}
     mapping = outbox.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=left_out)
     for route in mapping.get("routes", ()):
         route.pop("schema", None)
@@ -38,11 +38,42 @@ def route_versions(conn: Connection, slot: str) -> list[RouteVersion]:
     return list(map(RouteVersion._make, conn.execute(query, [slot])))
 
 
-def note_routes(conn: Connection, settings: Settings) -> None:
+def _current(conn: Connection, slot: str) -> dict[str, str]:
+    return {v.outbox: v.mapping for v in route_versions(conn, slot) if v.until_xid is None}
+
+
+def _destinations(mapping: str) -> object:
+    """The part of a mapping that decides each event's topics, key and partition."""
+    shaping = {
+        "value",
+        "null_value",
+        "headers",
+        "headers_from",
+        "exclude_headers",
+        "cloudevents",
+        "timestamp",
+    }
+
+    def without_shape(settings: dict[str, object]) -> dict[str, object]:
+        return {name: value for name, value in settings.items() if name not in shaping}
+
+    outbox = json.loads(mapping)
+    return without_shape(outbox | {"routes": list(map(without_shape, outbox.get("routes", ())))})
+
+
+def destinations_differ(conn: Connection, slot: str, outboxes: Mapping[str, OutboxSettings]) -> bool:
+    """Whether these could send an event elsewhere than the routes that were last noted."""
+    return any(
+        _destinations(mapping) != _destinations(mapping_of(outboxes[name]))
+        for name, mapping in _current(conn, slot).items()
+        if name in outboxes
+    )
+
+
+def note_routes(conn: Connection, slot: str, outboxes: Mapping[str, OutboxSettings]) -> None:
     """Call once no more events are routed by the earlier ones."""
-    slot = settings.postgres.slot
-    current = {v.outbox: v.mapping for v in route_versions(conn, slot) if v.until_xid is None}
-    for name, outbox in settings.outboxes.items():
+    current = _current(conn, slot)
+    for name, outbox in outboxes.items():
         if current.get(name) != (mapping := mapping_of(outbox)):
             conn.execute(
                 f"""WITH ended AS (UPDATE relayd.route_versions SET until_xid = {NEXT_XID}
@@ -66,7 +97,9 @@ def horizon(conn: Connection) -> Horizon:
 
 
 def note_delivered(conn: Connection, slot: str, epoch: int, xid: int) -> None:
-    query = "UPDATE relayd.slots SET delivered_xid = %s WHERE slot = %s AND epoch = %s"
+    query = (
+        "UPDATE relayd.slots SET delivered_xid = %s, revision = revision + 1 WHERE slot = %s AND epoch = %s"
+    )
     conn.execute(query, [xid, slot, epoch])
 
 

@@ -21,6 +21,7 @@ class Identity(NamedTuple):
     system_id: str
     history: History
     flushed_lsn: int
+    instance: str
 
 
 class Cut(NamedTuple):
@@ -73,7 +74,9 @@ class Holder:
     def identify(self) -> Identity:
         system_id, timeline, flushed = self._command("IDENTIFY_SYSTEM")[:3]
         history = self._command(f"TIMELINE_HISTORY {timeline}")[1] if timeline != "1" else ""
-        return Identity(system_id, History.parse(int(timeline), history), parse_lsn(flushed))
+        return Identity(
+            system_id, History.parse(int(timeline), history), parse_lsn(flushed), self.conn.instance
+        )
 
     def _command(self, command: str) -> list[str]:
         """The text of a replication command's one row; the types that it claims differ between versions."""

@@ -5,15 +5,28 @@ are compared, not names: Postgres says nothing when a table stops being publishe
 """
 
 import re
+import shlex
 from collections.abc import Iterator
 
 from relayd.core import type_oids
 from relayd.core.faults import ConfigError, NeedsOperator
-from relayd.core.mark import RECOVER
+from relayd.core.layout import Column
+from relayd.core.mark import RECOVER, RECOVER_OR_COPY
+from relayd.postgres import partitions
 from relayd.postgres.catalog import Catalog, Table
 from relayd.postgres.connection import stream_name
 from relayd.postgres.schema import OutboxRecord, SlotRecord
 from relayd.settings.model import Settings
+
+UNSTREAMED_ROWS = "unstreamed_rows"
+
+# Column names that tell whether applications change a value after the insert. The first pattern wins.
+_NAMES_A_STATE = re.compile(
+    "status|state|stage|phase|done|process|publish|sent|deliver|dispatch|complet|attempt|retr|updat|modif|archiv|delet"
+)
+_NAMES_AN_IDENTITY = re.compile(
+    "(id|key|name|type|topic|tenant|region|shard|bucket|seq|sequence|day|date|week|month|year)$"
+)
 
 
 def require_intact(settings: Settings, record: SlotRecord | None, catalog: Catalog) -> None:
@@ -34,6 +47,35 @@ def faults(settings: Settings, record: SlotRecord | None, catalog: Catalog) -> I
                 f"For a time, rows written to {outbox.source} could not reach the stream: another table had its "
                 f"name, or it had an unlogged partition or an inheriting table. {RECOVER}",
             )
+    if record:  # last, so that the commands which settle this fault can tell that there is no other
+        yield from unstreamed_rows(record, catalog)
+
+
+def unstreamed_rows(record: SlotRecord, catalog: Catalog) -> Iterator[NeedsOperator]:
+    for outbox in record.outboxes:
+        table = catalog.tables.get(outbox.name)
+        if table and (names := sorted(leaf.name for leaf in partitions.doubted(outbox, table).values())):
+            yield NeedsOperator(
+                UNSTREAMED_ROWS,
+                f"{', '.join(names)} may hold rows of outbox {outbox.name} that never passed through the WAL: it was "
+                "attached with rows in it, or rewritten by ALTER TABLE, as SET LOGGED does. Unless they are not "
+                "wanted, send those that Kafka lacks with `relayd verify --repair`. "
+                f"Then run `{trust_command(names)}`.",
+            )
+
+
+def trust_command(names: list[str]) -> str:
+    return "relayd setup " + " ".join(f"--trust-partition {shlex.quote(name)}" for name in names)
+
+
+def other_cluster(record: SlotRecord, system_id: str | None) -> NeedsOperator | None:
+    if system_id in (None, record.system_id):
+        return None
+    return NeedsOperator(
+        "different_cluster",
+        f"Slot {record.slot} was set up on the cluster with system id {record.system_id}, and this is "
+        f"{system_id}: the database was restored, copied or upgraded. {RECOVER_OR_COPY}",
+    )
 
 
 def lapsed(record: SlotRecord, catalog: Catalog) -> list[str]:
@@ -80,10 +122,14 @@ def gaps(settings: Settings, record: SlotRecord, catalog: Catalog) -> Iterator[N
     if record.gap:
         reason, _, message = record.gap.partition(": ")
         yield NeedsOperator("forked" if reason == "forked" else "gap", message)
+    if fault := other_cluster(record, catalog.server.system_id):
+        yield fault
+        return
     if slot is None or slot.invalid:
         found = f"was invalidated ({slot.invalid})" if slot else "existed, and is now missing"
+        fix = RECOVER if slot else RECOVER_OR_COPY
         yield NeedsOperator(
-            "slot_lost", f"Slot {record.slot} {found}. A new slot would skip the events since then. {RECOVER}"
+            "slot_lost", f"Slot {record.slot} {found}. A new slot would skip the events since then. {fix}"
         )
     if record.publication != settings.postgres.publication:
         yield NeedsOperator(
@@ -176,6 +222,28 @@ def table_faults(settings: Settings, name: str, table: Table | None) -> Iterator
     for flaw, found in flaws.items():
         if found:
             yield NeedsOperator("table_unusable", f"outboxes.{name}.table: {table.name} {flaw}.")
+    new_rows = settings.outboxes[name].new_rows or {}
+    for column in table.layout if new_rows != "all" else ():
+        if column.name in table.partitioned_by and column.name not in new_rows and _may_be_updated(column):
+            example = "false" if column.type_oid == type_oids.BOOL else "VALUE" if column.not_null else "null"
+            yield NeedsOperator(
+                "moving_rows",
+                f"outboxes.{name}: {table.name} is partitioned by {column.name}, which applications may update. "
+                "Postgres logs a row that changes partition as an insert, so its event would be sent again. Say what "
+                f"a new row has, as in `new_rows: {{{column.name}: {example}}}`; or write `new_rows: all` if the "
+                "column is never updated.",
+            )
+
+
+def _may_be_updated(column: Column) -> bool:
+    """Unless it is evidently the time of creation, or something that identifies the row or its owner."""
+    name = column.name.lower()
+    if column.type_oid == type_oids.BOOL or _NAMES_A_STATE.search(name):
+        return True
+    if column.type_oid in type_oids.MOMENTS:
+        return not (column.not_null or column.default)
+    serial = (column.default or "").startswith("nextval(")
+    return not (serial or column.type_oid == type_oids.UUID or _NAMES_AN_IDENTITY.search(name))
 
 
 def require_mappable(settings: Settings, catalog: Catalog) -> None:

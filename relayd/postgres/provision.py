@@ -16,7 +16,8 @@ import structlog
 from psycopg import sql
 
 from relayd.core.faults import ConfigError, NeedsOperator
-from relayd.postgres import attachments, schema, skipped
+from relayd.core.lsn import format_lsn
+from relayd.postgres import migrations, partitions, schema, skipped
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, describe
 from relayd.postgres.holder import Holder
@@ -55,6 +56,7 @@ def provision(conn: Connection, holder: Holder, settings: Settings, *, adopt: bo
     if record is None:
         require_adoption_settled(settings, catalog, adopt)
     else:
+        migrations.migrate(conn)
         _follow_changes(conn, settings, record, catalog)
         record = read_record(conn, slot)
 
@@ -66,9 +68,10 @@ def provision(conn: Connection, holder: Holder, settings: Settings, *, adopt: bo
         record, catalog = read_record(conn, slot), read_catalog(conn, settings)
     assert record is not None
     if not record.ready:
-        if conn.info.server_version >= 170000 and catalog.slot and not catalog.slot.failover:
+        assert catalog.slot is not None
+        if conn.info.server_version >= 170000 and not catalog.slot.failover:
             holder.enable_failover()
-        update_slot(conn, slot, ready=True)
+        update_slot(conn, slot, ready=True, created_lsn=format_lsn(catalog.slot.confirmed_lsn))
         log.info("slot ready", slot=slot, publication=record.publication)
         record = read_record(conn, slot)
         assert record is not None
@@ -131,8 +134,7 @@ def _join(
         if not adopting:  # spare the database any change if the answer is plain already
             judge_rows(conn, settings, catalog, joining, quick=True)
         run_or_explain(conn, needs_of(conn, settings, catalog).statements)
-        if not schema.schema_state(conn).has_tables:
-            conn.execute(schema.TABLES)
+        migrations.migrate(conn)
         catalog = read_catalog(conn, settings)
         if record:
             update_slot(conn, slot, **publication_identity(catalog))
@@ -168,7 +170,7 @@ def _join(
             )
             if table:
                 _remember_skipped(conn, settings, name, table, adopting=adopting)
-                attachments.trust(conn, slot, name, attachments.read_attachments(conn, table))
+                partitions.save(conn, slot, name, table.leaves)
     if cut:
         if record is None:
             holder.keep(cut)
@@ -203,7 +205,7 @@ def _remember_skipped(
     else:
         return
     patience, conn.patience = conn.patience, None
-    skipped.remember(conn, slot, name, table, identity_columns(conn, table), which)
+    skipped.remember(conn, slot, name, table, identity_columns(conn, table, settings.outboxes[name]), which)
     conn.patience = patience
 
 

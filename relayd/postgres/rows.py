@@ -143,9 +143,13 @@ class Ordered(NamedTuple):
         return f"{query} ORDER BY {name}.{self.column}, {name}.ctid" if self.column else query
 
 
-def identity_columns(conn: Connection, table: Table) -> list[str]:
-    """What tells one row from another: the primary key or a unique index, or else the whole row."""
-    carried = [column.name for column in table.layout]
+def identity_columns(conn: Connection, table: Table, outbox: OutboxSettings) -> list[str]:
+    """What tells one row from another: the primary key or a unique index, or else the whole row.
+
+    The columns of `new_rows` are left out, since they are updated.
+    """
+    updated = outbox.new_rows.keys() if isinstance(outbox.new_rows, dict) else set()
+    carried = [column.name for column in table.layout if column.name not in updated]
     for (names,) in conn.execute(
         """SELECT array_agg(attname::text ORDER BY attnum) FROM pg_index
            JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)
@@ -153,6 +157,6 @@ def identity_columns(conn: Connection, table: Table) -> list[str]:
            GROUP BY indexrelid, indisprimary HAVING bool_and(attnotnull) ORDER BY indisprimary DESC, indexrelid""",
         [table.oid],
     ):
-        if set(names) <= set(carried):
-            return list(names)
+        if (kept := [name for name in names if name not in updated]) and set(kept) <= set(carried):
+            return kept
     return carried

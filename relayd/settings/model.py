@@ -65,7 +65,14 @@ class PostgresSettings(Section):
 
 class CreateTopics(Section):
     partitions: Annotated[int, Field(ge=1)]
-    replication: Annotated[int, Field(ge=1)]
+    replication: Annotated[int, Field(ge=1)] | None = None
+    min_insync_replicas: Annotated[int, Field(ge=1)] | None = None
+
+    @model_validator(mode="after")
+    def _can_be_in_sync(self) -> Self:
+        if self.replication and (self.min_insync_replicas or 0) > self.replication:
+            raise ValueError("has min_insync_replicas above replication, so no write could be acknowledged")
+        return self
 
 
 class KafkaSettings(Section):
@@ -83,6 +90,15 @@ class KafkaSettings(Section):
     def _leave_out_fixed(cls, properties: dict[str, SecretStr]) -> dict[str, SecretStr]:
         """Loading refuses any that disagree with relayd's own, so these are only restatements."""
         return {name: value for name, value in properties.items() if not is_fixed(name)}
+
+    @property
+    def server_option(self) -> str:
+        """For the commands of Kafka's own that messages suggest."""
+        return f"--bootstrap-server {self.bootstrap_servers.partition(',')[0]}"
+
+    def acl_command(self, resource: str, *operations: str) -> str:
+        flags = " ".join(f"--operation {operation}" for operation in operations)
+        return f"kafka-acls.sh {self.server_option} --add --allow-principal User:NAME {resource} {flags}"
 
 
 class HttpSettings(Section):

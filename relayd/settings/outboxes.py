@@ -160,6 +160,14 @@ class OutboxSettings(Section):
         Annotated[Annotated[Literal["skip", "publish"], AS_TEXT] | Annotated[RowFilter, AS_MAP], BY_FORM]
         | None
     ) = None
+    new_rows: (
+        Annotated[
+            Annotated[Literal["all"], AS_TEXT]
+            | Annotated[dict[ColumnName, str | None], Field(min_length=1), AS_MAP],
+            BY_FORM,
+        ]
+        | None
+    ) = None
     retention: (
         Annotated[Retention, BeforeValidator(_retention, json_schema_input_type=str | Retention)] | None
     ) = None
@@ -170,7 +178,7 @@ class OutboxSettings(Section):
             self.table = self.table or "public.outbox"
         elif extra := [
             n
-            for n in ("table", "order_by", "existing_rows", "retention", "renamed_columns")
+            for n in ("table", "order_by", "existing_rows", "new_rows", "retention", "renamed_columns")
             if getattr(self, n)
         ]:
             raise ValueError(f"has `messages`, which reads no table, so remove {' and '.join(extra)}")

@@ -1,6 +1,7 @@
 """Turn an outbox's settings into the core's mapping, with defaults applied and named fields written out."""
 
 import re
+from collections.abc import Iterator
 from datetime import UTC
 from zoneinfo import ZoneInfo
 
@@ -62,7 +63,13 @@ class _Translator:
             due=self._setting("due"),
             zone=UTC if outbox.time_zone == "UTC" else ZoneInfo(outbox.time_zone),
             renamed_columns=tuple(outbox.renamed_columns.items()),
+            new_rows=tuple(self._new_rows()),
         )
+
+    def _new_rows(self) -> Iterator[Condition]:
+        where, wanted = f"{self._where}.new_rows", self._outbox.new_rows
+        for column, value in wanted.items() if isinstance(wanted, dict) else ():
+            yield Condition(Name(column, where=where), one_of=(value,), where=where)
 
     def _setting(self, name: str, route: RouteSettings | None = None, where: str = "") -> Expression | None:
         """The route's own value if it has one, else the outbox's."""

@@ -27,6 +27,7 @@ HELP = {
     "slot_retained_bytes": "WAL that Postgres keeps for the slot.",
     "slot_safe_bytes": "WAL that can still be written before the slot is invalidated.",
     "slot_headroom_seconds": "Time until the slot is invalidated, if it stops and WAL grows as it does now.",
+    "unused_partitions": "Partitions that were added to a topic, and that keys are not yet hashed over.",
     "rows_pruned": "Outbox rows deleted because they were delivered and old enough.",
     "partitions_pruned": "Outbox partitions dropped because they were delivered and old enough.",
     "dead_letters": "Stored events, counted once for each topic that they wait for.",
@@ -72,6 +73,7 @@ class Metrics(Collector):
         self.slot_retained: int | None = None
         self.slot_safe_bytes: int | None = None
         self.slot_headroom: float | None = None
+        self.unused_partitions: Mapping[str, int] = {}
         self.rows_pruned = 0
         self.partitions_pruned = 0
         self.dead_letters: Mapping[str, int] = {}
@@ -133,10 +135,12 @@ class Metrics(Collector):
                 if value is not None:
                     yield kind(f"relayd_{name}", HELP[name], float(value))
 
+        most_unused = Counter(self.unused_partitions).most_common(MAX_TOPIC_LABELS)
         for kind, name, label, values in (
             (GaugeMetricFamily, "build_info", "version", {VERSION: 1}),
             (GaugeMetricFamily, "halted", "reason", {self.halted: 1} if self.halted else {"none": 0}),
             (GaugeMetricFamily, "dead_letters", "cause", {"held": 0, **self.dead_letters}),
+            (GaugeMetricFamily, "unused_partitions", "topic", dict(most_unused)),
             (CounterMetricFamily, "events_published", "topic", dict(self.published)),
             (CounterMetricFamily, "errors", "kind", dict(self.errors)),
         ):

@@ -1,5 +1,7 @@
 """The high-water mode on the records of a real relay: no new event is refused, and real repeats are."""
 
+import signal
+
 import pytest
 
 from dev.processes import wait_until
@@ -47,29 +49,61 @@ def emit_together(database, *keys):
 
 
 @pytest.mark.core
-def test_a_restored_disk_snapshot(private_outbox, relayd, consumer):
+def test_a_restored_disk_snapshot_that_brings_back_a_discarded_dead_letter(private_outbox, relayd, consumer):
     database = private_outbox
-    relay = relayd(database)
-    relay.cli("setup")
-    before = [database.emit("a")]  # still in the snapshot's slot, so it is sent twice
+    relay = relayd(
+        database, ordered(routes=[{"when": {"type": "Happened"}, "topic": database.topic}])
+    ).start()
+    before, bad = database.emit("a"), database.emit("a", type="Unknown")
+    database.wait_confirmed()
+    relay.stop()
     restore = database.postgres.snapshot()
-    relay.start()
+    relay.start().cli("dead-letters", "discard", bad)
     database.sql("SELECT pg_switch_wal()")
     lost = emit_together(database, "a", "b")
     database.wait_confirmed()
     relay.stop()
-    assert consumer.accepted() == before + lost
+    assert consumer.accepted() == [before, *lost]
 
     restore()
-    new = [*emit_together(database, "a", "a", "b"), database.emit("a")]
-    relay.start()
+    assert "forked" in relay.refuse_to_start()
+    relay.cli("recover", "--yes", "--accept-unknown")
+    relay.start().cli("dead-letters", "retry", bad, "--set", "type=Happened")
+    new = emit_together(database, "a", "b")  # at positions before the lost ones
     database.wait_confirmed()
 
-    assert consumer.accepted() == new
-    assert [record.header("id") for record in consumer.records] == before + lost + before + new
-    positions = consumer.positions()
-    assert len({position[:25] for position in positions}) == 1
-    assert max(positions[4:]) < min(positions[1:3])
+    assert consumer.accepted() == [bad, *new]
+    assert max(position[26:] for position in consumer.positions()[-2:]) < consumer.positions()[1][26:]
+
+
+@pytest.mark.parametrize("change", ["restart", "reload"])
+def test_routes_that_merge_two_topics_across_a_crash(outbox, kafka, relayd, read, consumer, change):
+    def routes(first_topic):
+        return ordered(routes=[{"when": {"type": "First"}, "topic": first_topic}, {"topic": outbox.topic}])
+
+    other = kafka.create_topic(f"{outbox.topic}.other")
+    dying = relayd(outbox, routes(other)).start()
+    outbox.emit("a", type="First")
+    warm = outbox.emit("a")
+    outbox.wait_confirmed()
+    with outbox.connect() as blocker, blocker.transaction():
+        # Nothing is checkpointed past a dead letter that cannot be stored.
+        blocker.execute("LOCK relayd.dead_letters IN SHARE MODE")
+        with outbox.connect(autocommit=False) as conn:
+            outbox.emit(None, connection=conn)
+            first, second = outbox.emit("a", type="First", connection=conn), outbox.emit("a", connection=conn)
+        read(outbox.topic, 2)
+        if change == "reload":
+            dying.configure(routes(outbox.topic))
+            dying.send(signal.SIGHUP)
+            dying.wait_log("routes reloaded")
+        dying.kill()
+    assert consumer.accepted() == [warm, second]
+
+    relayd(outbox, routes(outbox.topic)).start()
+    outbox.wait_confirmed()
+
+    assert consumer.accepted()[0] == first
     assert consumer.accepted() == []
 
 

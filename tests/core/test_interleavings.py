@@ -171,6 +171,7 @@ class World:
         if self.transactional or (changes and changes.added):
             self.stored_mark = batch.mark or self.cursor.mark
         self.cursor.settle()
+        self.cursor.checkpoint = self.cursor.mark
 
     def confirm(self):
         self.slot.append(self.cursor.confirm(self.rng.randint(0, self.end * 2), self.end))

@@ -451,6 +451,14 @@ def test_the_slot_does_not_pass_a_dead_letter_that_a_standby_lacks(private_outbo
     relay.stop()
     assert outbox.confirmed() < position
 
+    published = relay.start().metric("relayd_events_published_total")
+    outbox.emit("other")
+    relay.wait_for(
+        lambda: relay.metric("relayd_events_published_total") > published, "the next session went on"
+    )
+    relay.stop()
+    assert outbox.confirmed() < position
+
     standby.start()
     relay.start()
     outbox.wait_confirmed()

@@ -9,6 +9,8 @@ import psycopg
 import pytest
 
 from dev.processes import wait_until
+from dev.proxy import KafkaProxy
+from tests.faults.tripwires import freeze_at_events
 from tests.faults.workload import Workload
 from tests.harness.database import Database
 
@@ -221,18 +223,19 @@ def test_two_tables_with_their_own_names_fan_out_and_drop(outbox, relayd, read, 
     relay.wait_for(lambda: relay.metric("relayd_events_dropped_total") == 1, "the drop was counted")
 
 
-def test_a_redelivered_event_has_the_same_position(outbox, relayd, read):
-    relay = relayd(outbox)
-    relay.cli("setup")
-    outbox.emit_many(5, keys=1)
-    rewind = outbox.bookmark_slot()
-    relay.start()
+def test_a_redelivered_event_has_the_same_position(outbox, kafka, relayd, read, own):
+    kafka.create_topic(outbox.topic)
+    proxy = own(KafkaProxy(kafka))
+    dying = relayd(outbox, kafka=proxy).start()
+    outbox.emit("key-0")
     outbox.wait_confirmed()
-    relay.kill()
+    freeze_at_events(proxy, outbox.topic, delivered=True)
+    outbox.emit_many(5, keys=1)
+    read(outbox.topic, 6)
+    dying.kill()
 
-    rewind()
-    relay.start()
+    relayd(outbox).start()
 
-    sent = [record.headers for record in read(outbox.topic, 10)]
+    sent = [record.headers for record in read(outbox.topic, 11)[1:]]
     assert len({headers["relayd-position"] for headers in sent}) == 5
     assert sent[:5] == sent[5:]

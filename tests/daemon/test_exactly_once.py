@@ -14,24 +14,6 @@ EXACTLY_ONCE = {"delivery": "exactly_once"}
 
 
 @pytest.mark.core
-def test_a_slot_that_moves_back_repeats_nothing(outbox, relayd, read):
-    relay = relayd(outbox, EXACTLY_ONCE)
-    relay.cli("setup")
-    rewind = outbox.bookmark_slot()
-    relay.start()
-    ids = [outbox.emit() for _ in range(5)]
-    outbox.wait_confirmed()
-    relay.stop()
-
-    rewind()
-    ids.append(outbox.emit())
-    relay.start()
-
-    outbox.wait_confirmed()
-    assert [record.id for record in read(outbox.topic, 6)] == ids
-
-
-@pytest.mark.core
 def test_a_source_transaction_is_committed_in_parts_and_resumed_in_the_middle(
     private_outbox, relayd, read, own
 ):
@@ -104,22 +86,6 @@ def test_two_services_that_both_call_their_slot_relayd_do_not_collide(
         for relay in relays:
             relay.kill()
             relay.start()
-
-
-def test_a_missing_cursor_is_not_taken_for_a_first_start(outbox, kafka, relayd, read, name):
-    cursors = f"{name}.cursors"
-    relay = relayd(outbox, EXACTLY_ONCE | {"kafka": {"cursor_topic": cursors}}).start()
-    outbox.emit()
-    outbox.wait_confirmed()
-    relay.stop()
-    admin = kafka.admin()
-    admin.delete_topics([cursors])[cursors].result()
-    wait_until(lambda: cursors not in kafka.topics())
-    outbox.emit()
-
-    for _ in range(2):
-        assert cursors in relay.refuse_to_start()
-    assert len(read(outbox.topic)) == 1
 
 
 def test_a_transaction_that_hangs_on_the_cursor_topic_halts_it_until_it_ends(

@@ -11,7 +11,6 @@ from dev.proxy import Proxy
 from tests.faults.workload import Workload
 from tests.harness.database import OUTBOX_COLUMNS, Database
 
-EXACTLY_ONCE = {"delivery": "exactly_once"}
 UNSEEN = "INSERT INTO outbox (aggregatetype, aggregateid, payload) VALUES ('{name}', 'key', 'unseen')"
 CREATE = f"CREATE TABLE outbox ({OUTBOX_COLUMNS})"
 PUBLISH = "CREATE PUBLICATION {name} FOR TABLE outbox WITH (publish = 'insert', publish_via_partition_root)"
@@ -120,57 +119,6 @@ def test_an_invalidated_slot_halts_it(private_outbox, kafka, relayd, delivery):
     assert set(workload.verdict(kafka).breaches(delivery)) == {"lost"}
 
 
-def recreate_slot(database):
-    database.drop_slots()
-    database.sql("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [database.slot])
-
-
-def advance_slot(database):
-    wait_until(lambda: not database.slot_state().active)
-    database.sql("SELECT pg_replication_slot_advance(%s, pg_current_wal_lsn())", [database.slot])
-
-
-@pytest.mark.core
-@pytest.mark.parametrize("meddle", [advance_slot, recreate_slot])
-def test_the_cursor_shows_that_someone_moved_the_slot(outbox, relayd, read, meddle):
-    relay = relayd(outbox, EXACTLY_ONCE)
-    delivered = relay_one(outbox, relay)
-    relay.stop()
-    outbox.emit(payload="skipped")
-    meddle(outbox)
-    outbox.emit(payload="would overtake it")
-
-    for _ in range(2):
-        assert outbox.slot in relay.refuse_to_start()
-    assert [record.id for record in read(outbox.topic)] == [delivered]
-
-
-@pytest.mark.parametrize("rows_since", [1, 20_000], ids=["WAL short of the cursor", "WAL past the cursor"])
-def test_the_cursor_shows_a_restored_disk_snapshot(private_outbox, relayd, read, rows_since):
-    database, postgres = private_outbox, private_outbox.postgres
-    relay = relayd(database, EXACTLY_ONCE)
-    relay_one(database, relay)
-    relay.stop()
-    restore = postgres.snapshot()
-    relay.start()
-    database.emit_many(1000)
-    database.wait_confirmed()
-    relay.stop()
-
-    restore()
-    confirmed = database.confirmed()
-    database.emit_many(rows_since)
-    past_new_rows = database.wal_position()
-
-    for _ in range(2):
-        relay.spawn()
-        wait_until(lambda: not relay.running or relay.halted(), "relayd to stop")
-        relay.kill()
-        assert relay.process.returncode in (1, -signal.SIGKILL)
-    assert confirmed <= database.confirmed() < past_new_rows
-    assert len(read(database.topic)) == 1001
-
-
 def test_a_different_cluster_with_the_same_names_is_refused(private_outbox, own, relayd, read, delivery):
     """As after a dump and restore, where someone has made the slot by hand."""
     original = private_outbox
@@ -180,7 +128,7 @@ def test_a_different_cluster_with_the_same_names_is_refused(private_outbox, own,
     relay_one(original, relay)
     dump = original.postgres.tool("pg_dump", original.dsn)
     subprocess.run([copy.postgres.bin / "psql", "-qX", copy.dsn], input=dump, text=True, check=True)
-    recreate_slot(copy)
+    copy.recreate_slot()
     copy.emit()
 
     original.postgres.crash()

@@ -98,6 +98,9 @@ STORIES = {
     "days left": story(both=capped(1e9, 1e10, 500_000)),
     "dead letters": story("RelaydDeadLetters", both={'relayd_dead_letters{cause="no_route"}': 1}),
     "a dead letter that its retry cleared": story(both={'relayd_dead_letters{cause="held"}': "0x27 1 1 1"}),
+    "partitions added": story(
+        'RelaydUnusedPartitions topic="orders"', active={'relayd_unused_partitions{topic="orders"}': 4}
+    ),
     "errors every few minutes": story(
         'RelaydErrors kind="kafka"', active={KAFKA_ERRORS: " ".join(str(n // 4) for n in range(31))}
     ),

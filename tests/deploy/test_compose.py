@@ -61,7 +61,7 @@ def test_prometheus_and_grafana_get_the_files_of_the_chart(tmp_path):
         RULES
     ]
     (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump(config | {"rule_files": [str(RULES)]}))
-    assert "9 rules found" in promtool("check", "config", tmp_path / "prometheus.yaml")
+    assert "10 rules found" in promtool("check", "config", tmp_path / "prometheus.yaml")
 
     grafana = services["grafana"]
     providers = yaml.safe_load(

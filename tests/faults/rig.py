@@ -10,6 +10,7 @@ from tests.harness.relay import TRACEBACK, merged
 from tests.harness.topics import is_settled
 
 SENDER_TIMEOUT = STALL_TIMEOUT = 3
+IMPATIENT = {"postgres": {"sender_timeout": SENDER_TIMEOUT}, "kafka": {"stall_timeout": STALL_TIMEOUT}}
 PATIENCE = 180
 
 
@@ -18,6 +19,7 @@ class Rig:
 
     def __init__(self, database, kafka, new_relay, delivery, *, seed=0, rate=500, relays=2, config=None):
         self.database, self.kafka, self.delivery = database, kafka, delivery
+        self.expected_halts = set()
         self.rng = random.Random(seed)
         self.workload = Workload(database, seed=seed, rate=rate)
         self.owned = ExitStack()
@@ -29,11 +31,7 @@ class Rig:
             "postgres": {"dsn": database.dsn_through(self.postgres_proxy)},
             "outboxes": {"default": {"routes": [{"when": {"type": GOOD}, "topic": database.topic}]}},
         }
-        impatient = {
-            "postgres": {"sender_timeout": SENDER_TIMEOUT},
-            "kafka": {"stall_timeout": STALL_TIMEOUT},
-        }
-        settings = merged(settings, impatient if config is None else config)
+        settings = merged(settings, IMPATIENT if config is None else config)
         self.relays = [new_relay(database, settings, kafka=self.kafka_proxy) for _ in range(relays)]
 
     def __enter__(self):
@@ -111,6 +109,7 @@ class Rig:
         return self.workload.verdict(self.kafka)
 
     def alarms(self):
-        """Tracebacks and halts in the relays' logs. None of the faults needs an operator."""
+        """Tracebacks and halts in the relays' logs. Only an operator's accident needs an operator."""
         lines = (line for relay in self.relays for line in relay.log.splitlines())
-        return [line for line in lines if TRACEBACK in line or '"event": "halted"' in line]
+        alarming = (line for line in lines if TRACEBACK in line or '"event": "halted"' in line)
+        return [line for line in alarming if not any(f'"{reason}"' in line for reason in self.expected_halts)]

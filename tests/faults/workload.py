@@ -1,7 +1,7 @@
 """Concurrent writers that number each aggregate's events, as an application with row versions does.
 
 What committed is whatever the outbox table holds afterwards, so a writer need not know the fate of a
-commit that a crash interrupted.
+commit that a crash interrupted. Where the outbox is pruned, a table `committed` has a copy of each row.
 """
 
 import contextlib
@@ -100,7 +100,8 @@ class Workload:
         return 0 if doomed else total
 
     def committed(self):
-        query = "COPY (SELECT aggregateid, id::text, payload FROM outbox) TO STDOUT (FORMAT binary)"
+        table = self.database.value("SELECT coalesce(to_regclass('committed'), 'outbox')::text")
+        query = f"COPY (SELECT aggregateid, id::text, payload FROM {table}) TO STDOUT (FORMAT binary)"
         with self.database.connect() as connection, connection.cursor().copy(query) as rows:
             rows.set_types(["bytea"] * 3)
             yield from rows.rows()

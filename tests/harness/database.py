@@ -59,6 +59,20 @@ class Database:
 
         wait_until(gone, "the slots to be dropped")
 
+    def recreate_slot(self):
+        self.drop_slots()
+        self.sql("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [self.slot])
+
+    def advance_slot(self):
+        wait_until(lambda: not self.slot_state().active, "the slot to be free")
+        self.sql("SELECT pg_replication_slot_advance(%s, pg_current_wal_lsn())", [self.slot])
+
+    @property
+    def cursor_topic(self):
+        return self.value(
+            "SELECT 'relayd.cursor.' || slot || '.' || coalesce(cursor_id, relay_id) FROM relayd.slots"
+        )
+
     def bookmark_slot(self):
         """Returns a function that puts the slot back where it is now, as a crash of Postgres can."""
         copy = "SELECT pg_copy_logical_replication_slot(%s, %s)"

@@ -141,7 +141,7 @@ def test_topics(outbox, strict_kafka, relayd, name):
     assert f"--create --topic {missing}" in found["missing_topic"]["fix"]
     assert f"--topic {small} --add-config max.message.bytes" in found["size_limit"]["fix"]
     assert small in found["unclean_election"]["fix"]
-    assert compacted in found["compacted"]["message"]
+    assert compacted in found["compacted_topic"]["message"]
     assert "1 of 2 rows" in found["routes"]["message"]
 
     relay.configure({"kafka": {"create_topics": {"partitions": 1, "replication": 3}}})
@@ -190,7 +190,14 @@ def test_added_partitions_are_noticed(outbox, kafka, relayd):
     admin = kafka.admin()
     admin.create_partitions([NewPartitions(outbox.topic, 7)])[outbox.topic].result()
     wait_until(lambda: len(kafka.topics()[outbox.topic].partitions) == 7, "the broker to know")
-    assert outbox.topic in check(relay, 0)["keys_moved"]["message"]
+    found = check(relay, 0)
+    assert found["unused_partitions"]["fix"] == f"relayd repartition {outbox.topic} --wait-for GROUP"
+    assert "keys_moved" not in found
+
+    relay.cli("repartition", outbox.topic, "--yes")
+    found = check(relay, 0)
+    assert outbox.topic in found["keys_moved"]["message"]
+    assert "unused_partitions" not in found
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ def test_every_metric_is_listed_with_its_type_and_labels():
     metrics = Metrics()
     vars(metrics).update({name: 1 for name, value in vars(metrics).items() if value is None})
     metrics.count_published(["topic"], [])
+    metrics.unused_partitions = {"topic": 1}
     exported = {
         (
             family.name + "_total" * (family.type == "counter"),

@@ -154,7 +154,7 @@ def errors(done):
 
 @pytest.mark.parametrize("login", [Site.scram, Site.certificate])
 def test_the_documented_rights_are_enough_from_check_to_teardown(site, login, delivery):
-    site.allow("always", *[delivery] * (delivery == "exactly_once"))
+    site.allow("events", "checkpoint", *[delivery] * (delivery == "exactly_once"))
     relay = site.relay(login(site), {"outboxes": {"default": {"retention": "1s"}}})
     outputs = [relay.cli("check", "--json")]
     events = []
@@ -175,7 +175,7 @@ def test_the_documented_rights_are_enough_from_check_to_teardown(site, login, de
 
 
 def test_the_optional_acls_allow_creating_topics_and_reading_them_back(site):
-    site.allow("always", "optional")
+    site.allow("events", "checkpoint", "optional")
     kafka = site.scram() | {"create_topics": {"partitions": 2, "replication": 1}}
     relay = site.relay(kafka, {"outboxes": {"default": {"order_by": "seq"}}}).start()
     event = site.database.emit(payload=f"{PRIVATE}payload", aggregatetype=f"{site.name}.new")
@@ -190,17 +190,34 @@ def test_missing_acls_are_named(site):
     relay = site.relay(
         site.scram(), {"delivery": "exactly_once", "outboxes": {"default": {"routes": routes}}}
     )
-    fixes = {error["check"]: error["fix"] for error in errors(relay.cli("check", "--json", expect=1))}
+    found = errors(relay.cli("check", "--json", expect=1))
+    fixes = {error["check"]: error["fix"] or error["message"] for error in found}
     assert (
-        f"--operation Write --operation DescribeConfigs --topic {site.database.topic}"
+        f"--topic {site.database.topic} --operation Write --operation DescribeConfigs"
         in fixes["not_authorized"]
     )
     assert f"--topic relayd.cursor.{site.name}. " in fixes["cursor_topic"]
     assert f"--transactional-id relayd.{site.name}. " in fixes["transactions"]
 
 
+def test_a_relay_that_may_not_keep_a_checkpoint_fails_before_it_makes_a_slot_or_stands_by(site):
+    site.allow("events")
+    relay = site.relay(site.scram())
+    (acl,) = (
+        block("acls: checkpoint").replace("SLOT", site.name).replace(" --operation Delete", "").splitlines()
+    )
+    assert acl in relay.refuse_to_start()
+    assert site.database.slot_state() is None
+
+    unrestricted = {"bootstrap_servers": site.kafka.bootstrap_servers}
+    active = site.relay(unrestricted).start()
+    assert acl in relay.refuse_to_start()
+    assert "standing by" not in relay.log
+    assert active.metric("relayd_errors_total") == 0
+
+
 def test_an_operator_can_handle_dead_letters_and_nothing_else(site):
-    site.allow("always")
+    site.allow("events", "checkpoint")
     kafka = site.scram()
     relay = site.relay(kafka).start()
     site.grant("operator role")
@@ -264,7 +281,7 @@ def test_wrong_passwords_and_certificates_are_called_that(site, tmp_path):
 
 
 def test_rotated_passwords_are_picked_up(site):
-    site.allow("always")
+    site.allow("events", "checkpoint")
     relay = site.relay(site.scram()).start()
     site.database.sql(f"ALTER ROLE relay_{site.name} PASSWORD '{PRIVATE}new'")
     site.set_kafka_password(f"{PRIVATE}new")
@@ -283,7 +300,7 @@ def test_rotated_passwords_are_picked_up(site):
 
 
 def test_a_password_rotated_while_streaming_reaches_the_dead_letter_store(site):
-    site.allow("always")
+    site.allow("events", "checkpoint")
     relay = site.relay(site.scram()).start()
     stream = site.database.slot_state().active_pid
     site.database.sql(f"ALTER ROLE relay_{site.name} PASSWORD '{PRIVATE}new'")
@@ -297,7 +314,7 @@ def test_a_password_rotated_while_streaming_reaches_the_dead_letter_store(site):
 
 
 def test_a_replaced_certificate_is_picked_up(site, tmp_path):
-    site.allow("always")
+    site.allow("events", "checkpoint")
     relay = site.relay(site.certificate()).start()
     site.issue_certificate(Certificates(tmp_path / "stranger"))
     site.database.sql("SELECT pg_terminate_backend(%s)", [site.database.slot_state().active_pid])

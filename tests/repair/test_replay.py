@@ -184,6 +184,7 @@ def test_a_key_that_moved_is_replayed_in_commit_order(outbox, kafka, relayd, rea
     outbox.wait_confirmed()
     relay.stop()
     add_partitions(kafka, outbox.topic, 2)
+    relay.cli("repartition", outbox.topic, "--yes")
 
     relay.cli("replay", "--key", key, "--yes")
     assert values(record for record in read(outbox.topic) if record.partition == 1) == ["1", "2"]
@@ -199,6 +200,7 @@ def test_a_key_that_moved_away_and_back_has_its_newest_event_found(outbox, kafka
         outbox.wait_confirmed()
         relay.stop()
         add_partitions(kafka, outbox.topic, partitions)
+        relay.cli("repartition", outbox.topic, "--yes")
     outbox.sql("DELETE FROM outbox WHERE id = %s", [newest])
     assert "no longer in the table" in relay.cli("replay", "--key", key, "--yes", expect=1).stdout
 

@@ -133,6 +133,7 @@ def test_retention_after_partitions_were_added_is_no_loss(outbox, kafka, relayd,
     outbox.wait_confirmed()
     relay.stop()
     add_partitions(kafka, outbox.topic, 2)
+    relay.cli("repartition", outbox.topic, "--yes")
     outbox.emit(moved, "kept")
     relay.start()
     outbox.wait_confirmed()
@@ -161,7 +162,7 @@ def test_a_key_too_long_for_memory_is_repaired(outbox, kafka, relayd, read):
 def test_compaction_is_no_loss(outbox, kafka, relayd, read):
     quick = {"segment_ms": 100, "min_cleanable_dirty_ratio": 0}
     create_topic(kafka, outbox.topic, cleanup_policy="compact", **quick)
-    relay = relayd(outbox, ordered()).start()
+    relay = relayd(outbox, ordered() | {"delivery": "exactly_once"}).start()
     for n in range(5):
         outbox.emit("key", str(n))
 

@@ -6,51 +6,58 @@ What is fatal is judged by the code that `relayd run` uses.
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
-from relayd.kafka.cursor_topic import CursorAddress
+from relayd.core.faults import NeedsOperator
 from relayd.kafka.inspection import is_settled, reach
 from relayd.kafka.topics import Cluster
 from relayd.operations import resuming
 from relayd.operations.check import kafka, postgres
 from relayd.operations.check.findings import Finding, Findings
 from relayd.operations.check.sample import Sample
-from relayd.postgres.catalog import read_server
+from relayd.postgres.catalog import read_server, read_slot
 from relayd.postgres.connection import Connection, connect
-from relayd.postgres.dead_letters import Store
 from relayd.postgres.holder import Holder
+from relayd.postgres.partition_counts import Count, read_counts
 from relayd.postgres.schema import SlotRecord
 from relayd.settings.model import Settings
 
 
 def examine(settings: Settings) -> list[Finding]:
     of_postgres, of_kafka, sample, record = Findings("postgres"), Findings("kafka"), Sample(settings), None
+    counts: dict[str, Count] = {}
     with ThreadPoolExecutor() as pool, ExitStack() as stack:
         reaching = pool.submit(reach, settings.kafka)
         with of_postgres.noting_faults():
             conn = stack.enter_context(closing(connect(settings.postgres, patience=10)))
             record = postgres.examine(conn, settings, sample, of_postgres)
+            counts = read_counts(conn, record.slot) if record else {}
         with of_kafka.noting_faults():
-            kafka.KafkaCheck(reaching.result(), settings, record, sample, of_kafka).run()
-        if record and record.ready and not of_postgres.failed():
-            with of_postgres.noting_faults():
-                _resume(conn, settings, record, None if of_kafka.failed() else reaching.result())
+            kafka.KafkaCheck(reaching.result(), settings, record, counts, sample, of_kafka).run()
+        if record and record.ready and not (of_postgres.failed() or reaching.exception()):
+            with of_kafka.noting_faults():
+                _resume(conn, settings, record, reaching.result())
     return list(dict.fromkeys([*of_postgres, *of_kafka]))
 
 
-def _resume(conn: Connection, settings: Settings, record: SlotRecord, cluster: Cluster | None) -> None:
+def _resume(conn: Connection, settings: Settings, record: SlotRecord, cluster: Cluster) -> None:
     """Raises if the next relay could not carry on from where the last one stopped."""
-    if read_server(conn, record.slot).holder_pid:
-        return  # one has
+    if _is_streaming(conn, record):
+        return
+    checkpoints = resuming.Checkpoints(cluster, record)
     with closing(Holder(settings.postgres)) as holder:
         identity = holder.identify()
-    resuming.require_same_cluster(record, identity)
-    address, stored = CursorAddress.of(settings.kafka, record.slot, record.relay_id), None
-    if (
-        cluster
-        and record.delivery == settings.delivery == "exactly_once"
-        and is_settled(cluster, address.topic)
-    ):
-        stored = resuming.stored_cursor(
-            cluster, address, record, Store(record.slot, record.epoch).newest(conn)
-        )
-    if not read_server(conn, record.slot).holder_pid:
-        resuming.resume_point(conn, record, identity, stored, None, streaming=True)
+    try:
+        checkpoints.require_original(identity)
+        # Behind a dead relay's open transaction, the newest checkpoint has to do. It is no earlier than the true one.
+        settled = not checkpoints.topic or is_settled(cluster, checkpoints.address.topic)
+        stored = checkpoints.current(settings.kafka.stall_timeout) if settled else checkpoints.newest
+        resuming.resume_point(conn, record, identity, stored)
+    except NeedsOperator:
+        if not _is_streaming(
+            conn, record
+        ):  # one that started meanwhile has moved both the slot and the checkpoint
+            raise
+
+
+def _is_streaming(conn: Connection, record: SlotRecord) -> bool:
+    slot, holder_pid = read_slot(conn, record.slot), read_server(conn, record.slot).holder_pid
+    return bool(slot and holder_pid and slot.active_pid == holder_pid)

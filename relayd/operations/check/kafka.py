@@ -1,21 +1,22 @@
 """Whether Kafka will take the events, and keep them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from relayd.core.lanes import TopicFacts
-from relayd.core.letters import MISSING_TOPIC, NOT_AUTHORIZED, Refusal
-from relayd.core.mark import RECOVER
+from relayd.core.letters import MISSING_TOPIC, NOT_AUTHORIZED
 from relayd.core.quantities import spell_bytes
-from relayd.kafka import inspection
+from relayd.kafka import cursor_topic, inspection
 from relayd.kafka.clients import classify
 from relayd.kafka.cursor_topic import CursorAddress
 from relayd.kafka.inspection import Health
 from relayd.kafka.publisher import PARTITIONERS
-from relayd.kafka.topics import CURSOR_TOPIC_CONFIG, TIMEOUT, Cluster
+from relayd.kafka.topics import TIMEOUT, Cluster, for_delivery
 from relayd.operations.check.findings import Findings
 from relayd.operations.check.sample import Sample
+from relayd.operations.resuming import address_of, cursor_lost
+from relayd.postgres.partition_counts import Count, in_use
 from relayd.postgres.schema import SlotRecord
 from relayd.settings.model import Settings
 
@@ -29,16 +30,17 @@ class KafkaCheck:
         cluster: Cluster,
         settings: Settings,
         record: SlotRecord | None,
+        counts: Mapping[str, Count],
         sample: Sample,
         findings: Findings,
     ) -> None:
         self._cluster, self._settings, self._record = cluster, settings, record
-        self._sample, self._findings = sample, findings
+        self._counts, self._sample, self._findings = counts, sample, findings
         self._metadata = cluster.admin.list_topics(timeout=TIMEOUT)
-        self._broker = inspection.broker_config(cluster, min(self._metadata.brokers))
-        self._server = f"--bootstrap-server {settings.kafka.bootstrap_servers.partition(',')[0]}"
-        slot = settings.postgres.slot
-        self._cursor = CursorAddress.of(settings.kafka, slot, record.relay_id if record else "ID")
+        self._broker = cluster.broker_config()
+        self._server, self._acl = settings.kafka.server_option, settings.kafka.acl_command
+        unborn = CursorAddress.of(settings.kafka, settings.postgres.slot, "ID")
+        self._cursor = address_of(settings.kafka, record) if record else unborn
 
     def run(self) -> None:
         kafka, findings = self._settings.kafka, self._findings
@@ -55,10 +57,10 @@ class KafkaCheck:
                 "security.protocol to SASL_SSL, and sasl.mechanism.",
             )
         if self._settings.delivery != "exactly_once":
-            self._topics([])
+            self._topics(self._cursor_topic())
             return
         with ThreadPoolExecutor() as pool:
-            refusal = pool.submit(inspection.transaction_refusal, kafka, f"{self._cursor.key}.check")
+            refusal = pool.submit(inspection.transaction_refusal, kafka, f"{self._cursor.id}.check")
             self._topics(self._cursor_topic())
             if error := refusal.result():
                 prefix = f"relayd.{self._settings.postgres.slot}."
@@ -77,10 +79,6 @@ class KafkaCheck:
                 "transaction.state.log.min.isr on them.",
             )
 
-    def _acl(self, resource: str, *operations: str) -> str:
-        flags = " ".join(f"--operation {operation}" for operation in operations)
-        return f"kafka-acls.sh {self._server} --add --allow-principal User:NAME {flags} {resource}"
-
     def _alter(self, names: Sequence[str], setting: str) -> str:
         return "\n".join(
             f"kafka-configs.sh {self._server} --alter --topic {name} --add-config {setting}"
@@ -89,11 +87,15 @@ class KafkaCheck:
 
     def _topics(self, own: list[str]) -> None:
         findings, largest = self._findings, self._sample.largest
-        names = list(dict.fromkeys([*sorted(largest), *self._sample.matching(self._metadata.topics)]))
+        sent_to = sorted(self._counts.keys() & self._metadata.topics.keys())
+        names = list(
+            dict.fromkeys([*sorted(largest), *self._sample.matching(self._metadata.topics), *sent_to])
+        )
         if len(names) > MOST_TOPICS:
             findings.warn("topics", f"Only {MOST_TOPICS} of {len(names)} topics were examined.")
         usable: dict[str, TopicFacts] = {}
-        for name, verdict in self._cluster.describe(names[:MOST_TOPICS]).items():
+        for name, found in self._cluster.describe(names[:MOST_TOPICS]).items():
+            verdict = for_delivery(name, found, self._settings.delivery)
             if isinstance(verdict, TopicFacts):
                 usable[name] = verdict
             elif verdict.cause == MISSING_TOPIC:
@@ -125,20 +127,13 @@ class KafkaCheck:
         self._order(usable, health)
 
     def _missing(self, name: str) -> None:
-        wanted, automatic = self._settings.kafka.create_topics, self._broker.get("auto.create.topics.enable")
         findings, absent = self._findings, f"Topic {name} does not exist"
         fix = f"kafka-topics.sh {self._server} --create --topic {name} --partitions 6"
-        if wanted is None and automatic == "true":
-            findings.ok(MISSING_TOPIC, f"{absent} yet; Kafka will create it, with the broker's defaults.")
-        elif wanted is None:
+        if not self._cluster.creates_topics():
             message = "so its events would wait as dead letters. Set kafka.create_topics, or run:"
-            if automatic:
-                findings.fail(MISSING_TOPIC, f"{absent}, {message}", fix)
-            else:
-                findings.warn(MISSING_TOPIC, f"{absent}. Kafka may not create it by itself, {message}", fix)
-        elif why := inspection.creation_refusal(
-            self._cluster, name, wanted.partitions, wanted.replication, {}
-        ):
+            findings.fail(MISSING_TOPIC, f"{absent}, {message}", fix)
+        elif error := self._cluster.create([name], validate_only=True).get(name):
+            why = error.str()
             findings.fail(MISSING_TOPIC, f"{absent}, and relayd could not create it: {why.rstrip('.')}.", fix)
         else:
             findings.ok(MISSING_TOPIC, f"{absent} yet; relayd will create it.")
@@ -196,16 +191,16 @@ class KafkaCheck:
 
     def _order(self, usable: dict[str, TopicFacts], health: dict[str, Health]) -> None:
         kafka = self._settings.kafka
-        compacted = [name for name, facts in usable.items() if facts.compacted]
-        if compacted and self._settings.delivery != "exactly_once":
-            self._findings.warn(
-                "compacted",
-                f"A relay that was paused can send repeats late, and on compacted {_some(compacted)} a late repeat "
-                "becomes its key's last value. Set `delivery: exactly_once`.",
-            )
-        counts = {
-            name: f.partitions for name, f in usable.items() if f.partitions > 1 and health[name].readable
-        }
+        counts = {name: in_use(self._counts, name, facts) for name, facts in usable.items()}
+        for name, facts in usable.items():
+            if counts[name] < facts.partitions:
+                self._findings.warn(
+                    "unused_partitions",
+                    f"Topic {name} has {facts.partitions} partitions. relayd keeps hashing keys over {counts[name]}, "
+                    "so that none moves. To use them all once the consumers have caught up, run:",
+                    f"relayd repartition {name} --wait-for GROUP",
+                )
+        counts = {name: count for name, count in counts.items() if count > 1 and health[name].readable}
         if not (counts and self._sample.by_key):
             return
         partitioner = PARTITIONERS[kafka.partitioner]
@@ -214,52 +209,20 @@ class KafkaCheck:
             self._findings.warn(
                 "keys_moved",
                 f"Old records of {_some(moved)} are not in the partition where their keys go now, so a consumer can "
-                "meet a key's events out of order until it has read past those. Either partitions were added, or the "
+                "meet a key's events out of order until it has read past those. Either it was repartitioned, or the "
                 f"earlier producer did not use {kafka.partitioner}: then set kafka.partitioner to match it.",
             )
 
     def _cursor_topic(self) -> list[str]:
         """The topic, if it exists."""
-        name, findings, kafka = self._cursor.topic, self._findings, self._settings.kafka
-        resource = (
-            f"--topic {name}"
-            if kafka.cursor_topic
-            else (f"--topic {name.rpartition('.')[0]}. --resource-pattern-type prefixed")
-        )
-        acl = self._acl(resource, "Read", "Write", "DescribeConfigs", "Create")
-        verdict = self._cluster.describe([name])[name]
-        if isinstance(verdict, TopicFacts):
-            with findings.noting_faults():
-                self._cluster.require_cursor_topic(name)
-            topic = inspection.health(self._cluster, [name])[name]
-            if not topic.readable:
-                findings.fail(
-                    "cursor_topic", f"Exactly-once needs to read its cursor from topic {name}.", acl
-                )
-            elif verdict.compacted and "delete" in topic.config["cleanup.policy"]:
-                message = (
-                    f"Topic {name} also deletes by age, so the cursor of a relay that is down can expire."
-                )
-                findings.warn("cursor_topic", message, self._alter([name], "cleanup.policy=compact"))
-            return [name]
-        self._no_cursor_topic(name, verdict, acl)
+        with self._findings.noting_faults():
+            if cursor_topic.find_topic(self._cluster, self._cursor):
+                return [self._cursor.topic]
+            if self._record and self._record.has_checkpoint:
+                raise cursor_lost(self._cursor, self._record)
+            cursor_topic.create_topic(self._cluster, self._cursor, validate_only=True)
+            self._findings.ok("cursor_topic", "relayd will create a topic for its checkpoint.")
         return []
-
-    def _no_cursor_topic(self, name: str, verdict: Refusal, acl: str) -> None:
-        findings, wanted = self._findings, self._settings.kafka.create_topics
-        replication = wanted.replication if wanted else -1
-        if verdict.cause != MISSING_TOPIC:
-            findings.fail("cursor_topic", f"Exactly-once cannot use topic {name} for its cursor.", acl)
-        elif self._record and self._record.delivery == "exactly_once":
-            findings.fail(
-                "cursor_lost",
-                f"Topic {name} held the cursor, and is gone; or this is another Kafka cluster. "
-                f"Check kafka.bootstrap_servers and kafka.cursor_topic. {RECOVER}",
-            )
-        elif why := inspection.creation_refusal(self._cluster, name, 1, replication, CURSOR_TOPIC_CONFIG):
-            findings.fail("cursor_topic", f"relayd could not create topic {name}: {why.rstrip('.')}.", acl)
-        else:
-            findings.ok("cursor_topic", "relayd will create a topic for its cursor.")
 
 
 def _some(names: Sequence[str]) -> str:

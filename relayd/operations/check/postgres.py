@@ -11,10 +11,10 @@ from relayd.operations.check import server
 from relayd.operations.check.findings import Findings
 from relayd.operations.check.sample import Sample
 from relayd.operations.prune import droppable_partitions
-from relayd.postgres import attachments, integrity, provision
+from relayd.postgres import integrity, migrations, partitions, provision
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, connect
-from relayd.postgres.schema import SlotRecord, own_tables, read_record
+from relayd.postgres.schema import VERSION, SlotRecord, read_record
 from relayd.settings.model import Settings
 
 LARGE_TABLE = 1 << 30
@@ -41,11 +41,17 @@ def examine(conn: Connection, settings: Settings, sample: Sample, findings: Find
         if table and table.kind in "rp":
             with findings.noting_faults(), suppress(psycopg.errors.LockNotAvailable):
                 _table(conn, settings, name, table, role, sample, findings)
-    for outbox in record.outboxes if record else ():
-        if (table := catalog.tables.get(outbox.name)) and table.oid == outbox.table_oid:
-            with suppress(psycopg.errors.LockNotAvailable):
-                for each in attachments.doubted(conn, outbox, attachments.read_attachments(conn, table)):
-                    findings.warn("attached_rows", each.warning(), each.fix())
+    with findings.noting_faults():
+        migrations.require_allowed(conn)
+    for outbox, table in partitions.to_review(record, catalog) if record and record.format == VERSION else ():
+        with suppress(psycopg.errors.LockNotAvailable):
+            for name in sorted(leaf.name for leaf in partitions.suspects(conn, outbox, table).values()):
+                findings.warn(
+                    "attached_rows",
+                    f"Partition {name} was attached or rewritten, and no relay has examined it yet. The next one halts "
+                    "if it has rows that are not in the slot. If all its rows are delivered or unwanted, run:",
+                    integrity.trust_command([name]),
+                )
     if any(outbox.messages for outbox in settings.outboxes.values()):
         _messages(conn, findings)
     server.risks(conn, settings, record, catalog, findings)
@@ -59,7 +65,7 @@ def _may_use_schema(conn: Connection, role: str, findings: Findings) -> bool:
                             FROM pg_class c, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) p
                             WHERE relnamespace = n AND relname = ANY (%s)), has_schema_privilege(n, 'CREATE'), true)
            FROM (SELECT to_regnamespace('relayd')::oid) s(n)""",
-        [own_tables()],
+        [migrations.own_tables()],
     )
     if not (usable and writable):
         findings.fail(

@@ -114,6 +114,17 @@ groups:
           summary: The dead-letter store of {{ $labels.job }} holds {{ $value | humanize }} unsent events.
           runbook_url: docs/runbook.md#relayddeadletters
 
+      - alert: RelaydUnusedPartitions
+        expr: |
+          max by (namespace, job, topic) (relayd_unused_partitions{job=~".+"})
+          > 0 # threshold
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: The relay of {{ $labels.job }} does not use {{ $value }} of the partitions of {{ $labels.topic }}.
+          runbook_url: docs/runbook.md#relaydunusedpartitions
+
       # Errors that keep coming. One restart of Postgres or of a broker is over before this fires.
       - alert: RelaydErrors
         expr: |
