@@ -1,6 +1,7 @@
 """The process around the relay: its threads, signals, probes and exit."""
 
 import gc
+import os
 import signal
 import threading
 import time
@@ -42,8 +43,7 @@ class Daemon:
 
     def run(self) -> int:
         """The exit status. Threads may still be blocked in a library, so leave with `os._exit`."""
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda number, _: self._news.put(number))
+        self._forward_signals()
         try:
             self._start()
             while (news := self._news.get()) == signal.SIGHUP:
@@ -61,6 +61,20 @@ class Daemon:
             return 1
         self._stop()
         return 0
+
+    def _forward_signals(self) -> None:
+        """Through a pipe: a signal that the kernel gives to another thread does not wake the main one."""
+        receiving, sending = os.pipe()
+        os.set_blocking(sending, False)
+        signal.set_wakeup_fd(sending)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+
+        def forward() -> None:
+            while True:
+                self._news.put(os.read(receiving, 1)[0])
+
+        self._spawn("signals", forward)
 
     def _start(self) -> None:
         state = self._state

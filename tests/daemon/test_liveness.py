@@ -1,6 +1,8 @@
 """Waiting, back-pressure, stalls and stopping."""
 
+import os
 import signal
+import sys
 
 import psutil
 import pytest
@@ -207,3 +209,13 @@ def test_sigterm_without_kafka_ends_it_and_confirms_nothing(outbox, kafka_proxy,
     relayd(outbox).start()
     outbox.wait_confirmed()
     assert [record.id for record in read(outbox.topic, 2)] == ids
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it signals threads by their Linux ids")
+def test_a_signal_is_handled_whichever_thread_receives_it(outbox, relayd):
+    relay = relayd(outbox).start()
+    # Linux offers a signal that is sent to a thread's id to that thread first.
+    threads = [thread.id for thread in psutil.Process(relay.process.pid).threads()][1:5]
+    for count, thread in enumerate(threads, 1):
+        os.kill(thread, signal.SIGHUP)
+        relay.wait_for(lambda count=count: relay.log.count("routes reloaded") == count, "it reloaded", 20)
