@@ -101,6 +101,7 @@ class Kafka(Throwaway):
             "share.coordinator.state.topic.replication.factor": copies,
             "share.coordinator.state.topic.min.isr": in_sync,
             "group.initial.rebalance.delay.ms": 0,
+            "log.retention.ms": -1,  # or records with old timestamps go at whatever moment the broker next looks
             "log.cleaner.dedupe.buffer.size": 8 * 2**20,
             # A killed broker cannot rejoin, nor lose its partitions, until its session has run out.
             "broker.heartbeat.interval.ms": 500,
