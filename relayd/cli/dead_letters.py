@@ -9,7 +9,7 @@ import typer
 
 from relayd.cli.options import AsJson, Config, DryRun, Yes, load
 from relayd.cli.terminal import complain, confirm, print_json, print_table, printable
-from relayd.core.faults import ConfigError, NeedsOperator
+from relayd.core.faults import CommandError, ConfigError
 
 if TYPE_CHECKING:
     from relayd.postgres.connection import Connection
@@ -114,7 +114,7 @@ def show(
             letters.append(_as_dict(entry) | {"row": row})
         deeds = letter_queries.history(conn, slot, [*(ids or ()), *(f"#{e['number']}" for e in letters)])
     if not letters and not deeds:
-        raise NeedsOperator("no_match", f"No dead letter matches. {_HOW_TO_NAME}")
+        raise CommandError(f"No dead letter matches. {_HOW_TO_NAME}")
     if as_json:
         print_json({"letters": letters, "history": [deed._asdict() for deed in deeds]})
         return
@@ -195,7 +195,7 @@ def _require_choice(conn: "Connection", slot: str, selection: "Selection", every
     if (selection == _select(None, None, None, None)) != everything:
         raise ConfigError(["Choose dead letters by id, --key, --topic or --cause; or else pass --all."])
     if unknown := letter_queries.unmatched(conn, slot, selection):
-        raise NeedsOperator("no_match", f"No dead letter matches {', '.join(unknown[:10])}. {_HOW_TO_NAME}")
+        raise CommandError(f"No dead letter matches {', '.join(unknown[:10])}. {_HOW_TO_NAME}")
 
 
 def _act(

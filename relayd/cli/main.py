@@ -26,7 +26,7 @@ from relayd.cli import (
     teardown,
 )
 from relayd.cli.terminal import complain
-from relayd.core.faults import ConfigError, NeedsOperator, Transient
+from relayd.core.faults import CommandError, ConfigError, Fault
 
 app = typer.Typer(
     help="Relay a Postgres outbox to Kafka.",
@@ -93,7 +93,7 @@ def main() -> None:
         from relayd.daemon.fault_table import fault_of
 
         fault = fault_of(error)
-        if not isinstance(fault, ConfigError | NeedsOperator | Transient):
+        if not isinstance(fault, ConfigError | CommandError | Fault):
             raise
         complain(str(fault))
         sys.exit(2 if isinstance(fault, ConfigError) else 1)

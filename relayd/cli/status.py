@@ -11,7 +11,7 @@ import typer
 
 from relayd.cli.options import AsJson, Config, load
 from relayd.cli.terminal import complain, print_json, printable
-from relayd.core.faults import NeedsOperator, Transient
+from relayd.core.faults import Fault
 from relayd.core.quantities import spell_bytes, spell_seconds
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def _watch(found: "Status | None", read: Callable[[], "Status"], as_json: bool) 
         time.sleep(INTERVAL)
         try:
             found = read()
-        except (NeedsOperator, Transient, psycopg.OperationalError) as fault:
+        except (Fault, psycopg.OperationalError) as fault:
             found = None
             complain(str(fault))
         time.sleep(

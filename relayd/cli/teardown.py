@@ -7,7 +7,7 @@ import typer
 
 from relayd.cli.options import AsJson, Config, DryRun, Yes, load
 from relayd.cli.terminal import complain, confirm, print_json, printable
-from relayd.core.faults import NeedsOperator
+from relayd.core.faults import CommandError
 
 if TYPE_CHECKING:
     from relayd.operations.teardown import Teardown
@@ -48,7 +48,7 @@ def _require_free(plan: "Teardown", force: bool) -> None:
     plan.seize()
     if not force and (losses := plan.undelivered()):
         advice = "Nothing was removed. To give those events up, pass --force."
-        raise NeedsOperator("undelivered", "\n".join([*losses, advice]))
+        raise CommandError("\n".join([*losses, advice]))
 
 
 def _report(dry_run: bool, removed: list[str], kept: list[str], failed: list[str], as_json: bool) -> None:

@@ -7,6 +7,7 @@ from relayd.core import type_oids
 from relayd.core.connect_json import expand, expand_with_schema, jackson
 from relayd.core.connect_types import STRING, ConnectType, connect_type, unhex
 from relayd.core.conversions import fail, member_text
+from relayd.core.faults import Reason
 from relayd.core.layout import Column
 from relayd.core.mapping import Debezium
 
@@ -59,7 +60,7 @@ def converter(settings: Debezium, sources: Sequence[Source], what: str) -> Calla
         try:
             return convert(value, *rest) if rest else convert(value)
         except (ValueError, ArithmeticError):
-            fail("bad_value", f"{what} holds a value that Debezium's encoding cannot express")
+            fail(Reason.BAD_VALUE, f"{what} holds a value that Debezium's encoding cannot express")
 
     return guarded
 

@@ -14,7 +14,8 @@ from typing import NoReturn, TypeAlias
 
 import msgspec
 
-from relayd.core.unroutable import Cause, Unroutable
+from relayd.core.faults import Reason
+from relayd.core.unroutable import Unroutable
 
 Headers: TypeAlias = list[tuple[str, bytes | None]]
 Members: TypeAlias = dict[str, msgspec.Raw]
@@ -40,7 +41,7 @@ _PROPERTY_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.|$)")
 _PROPERTY_CONTROLS = {"t": "\t", "n": "\n", "r": "\r", "f": "\f"}
 
 
-def fail(cause: Cause, detail: str) -> NoReturn:
+def fail(cause: Reason, detail: str) -> NoReturn:
     raise Unroutable(cause, detail)
 
 
@@ -60,7 +61,7 @@ def members(document: bytes | msgspec.Raw | None, what: str) -> Members:
 
 def message_members(content: bytes | None, what: str) -> Members:
     if not content or content.lstrip()[:1] != b"{":
-        fail("not_json", f"{what} is not a JSON object")
+        fail(Reason.NOT_JSON, f"{what} is not a JSON object")
     return members(content, what)
 
 
@@ -74,7 +75,7 @@ def member_text(member: bytes | msgspec.Raw, what: str) -> bytes | None:
     try:
         return _decode_string(text).encode()
     except NOT_JSON:
-        fail("not_json", f"{what} is a JSON string that is not valid Unicode")
+        fail(Reason.NOT_JSON, f"{what} is a JSON string that is not valid Unicode")
 
 
 def member_json(member: msgspec.Raw) -> bytes | None:
@@ -87,7 +88,7 @@ def valid_json(text: bytes, what: str) -> bytes:
         _decode_raw(text)
         text.decode()
     except NOT_JSON:
-        fail("not_json", f"{what} is not valid JSON, or is nested too deeply")
+        fail(Reason.NOT_JSON, f"{what} is not valid JSON, or is nested too deeply")
     return text
 
 
@@ -95,7 +96,7 @@ def utf8(value: bytes, what: str) -> str:
     try:
         return value.decode()
     except UnicodeDecodeError:
-        fail("bad_value", f"{what} is not UTF-8 text")
+        fail(Reason.BAD_VALUE, f"{what} is not UTF-8 text")
 
 
 def json_string(value: bytes, what: str) -> bytes:
@@ -113,7 +114,7 @@ def from_base64(value: bytes, what: str) -> bytes:
     try:
         return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
     except binascii.Error:
-        fail("bad_value", f"{what} is not base64")
+        fail(Reason.BAD_VALUE, f"{what} is not base64")
 
 
 def to_base64(value: bytes) -> bytes:
@@ -157,7 +158,7 @@ def capture(value: bytes, pattern: re.Pattern[str], result: tuple[str | int, ...
 
 def integer(value: bytes, low: int, high: int, what: str) -> int:
     if not _INTEGER.fullmatch(value) or not low <= (number := int(value)) <= high:
-        fail("bad_value", f"{what} is not a whole number from {low} to {high}")
+        fail(Reason.BAD_VALUE, f"{what} is not a whole number from {low} to {high}")
     return number
 
 
@@ -169,7 +170,7 @@ def from_epoch(unit: timedelta, value: bytes, what: str) -> bytes:
     with suppress(OverflowError):
         if number := _EPOCH_NUMBER.fullmatch(value):
             return (EPOCH + unit * (float(value) if number[2] else int(value))).isoformat().encode()
-    fail("bad_value", f"{what} is not a number that gives a time in the years 1 to 9999")
+    fail(Reason.BAD_VALUE, f"{what} is not a number that gives a time in the years 1 to 9999")
 
 
 def moment(value: bytes, zone: tzinfo, what: str) -> datetime:
@@ -178,14 +179,14 @@ def moment(value: bytes, zone: tzinfo, what: str) -> datetime:
         if number := _EPOCH_NUMBER.fullmatch(value):
             if 0 < int(number[1]) < _LEAST_MILLISECONDS:
                 fail(
-                    "bad_value",
+                    Reason.BAD_VALUE,
                     f"{what} is too small for milliseconds since 1970; use `decode: epoch_seconds`",
                 )
             return EPOCH + int(number[1]) * MILLISECOND
         found = datetime.fromisoformat(value.decode())
         return (found if found.tzinfo else found.replace(tzinfo=zone)).astimezone(UTC)
     except (ValueError, OverflowError):
-        fail("bad_value", f"{what} is not a time in the years 1 to 9999")
+        fail(Reason.BAD_VALUE, f"{what} is not a time in the years 1 to 9999")
 
 
 def to_rfc3339(value: bytes, zone: tzinfo, what: str) -> bytes:
@@ -195,7 +196,7 @@ def to_rfc3339(value: bytes, zone: tzinfo, what: str) -> bytes:
 def record_timestamp(value: bytes, zone: tzinfo, what: str) -> int:
     milliseconds = (moment(value, zone, what) - EPOCH) // MILLISECOND
     if milliseconds < 0:
-        fail("bad_value", f"{what} is before 1970, which a Kafka timestamp cannot be")
+        fail(Reason.BAD_VALUE, f"{what} is before 1970, which a Kafka timestamp cannot be")
     return milliseconds or 1  # the producer reads 0 as "now"
 
 
@@ -205,7 +206,7 @@ def require_due(value: bytes, zone: tzinfo, now: float, what: str) -> None:
     due = moment(value, zone, what)
     if due.timestamp() > now:
         detail = f"{what} says that the event is not due until {due.isoformat(timespec='seconds')}"
-        raise Unroutable("not_due", detail, due_ms=-((EPOCH - due) // MILLISECOND))
+        raise Unroutable(Reason.NOT_DUE, detail, due_ms=-((EPOCH - due) // MILLISECOND))
 
 
 def spreader(names: frozenset[str], prefixes: tuple[str, ...], what: str) -> Callable[[Headers, bytes], int]:
@@ -217,7 +218,7 @@ def spreader(names: frozenset[str], prefixes: tuple[str, ...], what: str) -> Cal
         if own or name in names or name.startswith(prefixes):
             return 0
         if "\0" in name:
-            fail("illegal_header", f"{what} has a member with NUL in its name")
+            fail(Reason.ILLEGAL_HEADER, f"{what} has a member with NUL in its name")
         return len(name.encode()) + HEADER_OVERHEAD
 
     known_cost = lru_cache(maxsize=1024)(cost)
@@ -229,7 +230,7 @@ def spreader(names: frozenset[str], prefixes: tuple[str, ...], what: str) -> Cal
         except NOT_JSON:
             found = members(document, what)
             if document.lstrip()[:1] != b"{" and document.strip() not in (b"null", b"[]"):
-                fail("not_json", f"{what} is not a JSON object")
+                fail(Reason.NOT_JSON, f"{what} is not a JSON object")
         taken = dict(headers)
         size = 0
         for name, member in found.items():

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from relayd.core.cursor import RECORD_OVERHEAD, Batch
-from relayd.core.faults import NeedsOperator
+from relayd.core.faults import NeedsOperator, Reason
 from relayd.core.lanes import Lanes, Topic
 from relayd.core.layout import Layout, Row
 from relayd.core.letters import EVERY_TOPIC, HELD, Holds, Letter, Refusal
@@ -12,7 +12,7 @@ from relayd.core.routing import Plan, Routed, Unroutable
 from relayd.core.stamps import stamps
 
 # Those that a change to the topic can clear, and that no probe looks for.
-_TOPIC_CAUSES = ("too_large", "no_partition", "bad_timestamp")
+_TOPIC_CAUSES = (Reason.TOO_LARGE, Reason.NO_PARTITION, Reason.BAD_TIMESTAMP)
 _TRACE_CONTEXT = ("traceparent", "tracestate")
 
 
@@ -34,7 +34,7 @@ class UnknownTopics(Exception):
 class CannotStore(NeedsOperator):
     """Nothing was done: the event can be neither sent nor stored. Offer it again when something has changed."""
 
-    def __init__(self, reason: str, message: str, letter: Letter | None = None) -> None:
+    def __init__(self, reason: Reason, message: str, letter: Letter | None = None) -> None:
         super().__init__(reason, message)
         waits = letter.waits if letter else {}
         self.topics = [name for name, why in waits.items() if why.cause in _TOPIC_CAUSES]
@@ -60,23 +60,23 @@ class Dispatcher:
         topic, partition, size = self.topics[name,], routed[4], routed[6]
         if size > topic.limit:
             return Refusal(
-                "too_large",
+                Reason.TOO_LARGE,
                 f"the record has {size} bytes and topic {name} takes {topic.limit}; "
                 "raise the topic's max.message.bytes, or shrink the event",
             )
         if partition >= topic.facts.partitions:
             return Refusal(
-                "no_partition",
+                Reason.NO_PARTITION,
                 f"it names partition {partition}, and topic {name} has 0 to {topic.facts.partitions - 1}",
             )
         if routed[5] and routed[5] not in topic.facts.timestamps:
             return Refusal(
-                "bad_timestamp",
+                Reason.BAD_TIMESTAMP,
                 f"its timestamp is further from now than topic {name} allows; "
                 "see the topic's message.timestamp.before.max.ms and message.timestamp.after.max.ms",
             )
         if routed[1] is None and topic.facts.compacted:
-            return Refusal("null_key", f"it has no key, which the compacted topic {name} needs")
+            return Refusal(Reason.NULL_KEY, f"it has no key, which the compacted topic {name} needs")
         return None
 
     def offer(self, batch: Batch, routed: Routed, committed_at: float | None) -> dict[str, Refusal]:
@@ -103,7 +103,7 @@ class Dispatcher:
         except Unroutable as fault:
             if fault.key is None and source.plan.problems:
                 raise CannotStore(
-                    "column_missing",
+                    Reason.COLUMN_MISSING,
                     f"Events of outbox {source.outbox} lack a column that their key may need, so not even their "
                     f"keys can be held: {source.plan.problems[0]} If it was renamed, name the new column in the "
                     "mapping and the old one in renamed_columns, and send SIGHUP.",
@@ -155,13 +155,13 @@ class Dispatcher:
         event = f"Event {(letter.event_id or '')[:200]!r} of outbox {letter.outbox} cannot be sent ({cause}): {detail}."
         if not self.max_count:
             return CannotStore(
-                "unsendable_event",
+                Reason.UNSENDABLE_EVENT,
                 f"{event} Mend the topic, or the routes and send SIGHUP; or set dead_letters.policy to store, "
                 "which holds back only this event's key.",
                 letter,
             )
         return CannotStore(
-            "dead_letters_full",
+            Reason.DEAD_LETTERS_FULL,
             f"{event} The dead-letter store has no room for it: it holds {self.holds.count} events of "
             f"{self.holds.bytes} bytes, and may hold {self.max_count} of {self.max_bytes}. Retry or discard some "
             "with `relayd dead-letters`, or raise dead_letters.max_count or max_bytes and send SIGHUP.",

@@ -11,6 +11,7 @@ from typing import Any
 
 from relayd.core import conversions, type_oids
 from relayd.core.connect_converters import Source, Unsupported, converter
+from relayd.core.faults import Reason
 from relayd.core.layout import Column, Layout
 from relayd.core.mapping import (
     Capture,
@@ -30,7 +31,6 @@ from relayd.core.mapping import (
 )
 from relayd.core.near_miss import suggestion
 from relayd.core.pgoutput import decoding
-from relayd.core.unroutable import Cause
 
 # No column of a table can have an empty name.
 MESSAGE_LAYOUT: Layout = (Column("", type_oids.JSON),)
@@ -83,7 +83,7 @@ class Compiler:
     def what(self, expression: Expression) -> str:
         return f"{expression.where}: {describe(expression)}"
 
-    def fail(self, cause: Cause, detail: str) -> str:
+    def fail(self, cause: Reason, detail: str) -> str:
         return f"{self.bind(conversions.fail)}({self.bind(cause)}, {self.bind(detail)})"
 
     def unless_null(self, code: str, then: Callable[[str], str], otherwise: str = "None") -> str:
@@ -98,7 +98,7 @@ class Compiler:
         rest = "".join(f", {self.bind(argument)}" for argument in arguments)
         return self.unless_null(code, lambda value: f"{self.bind(function)}({value}{rest})", otherwise)
 
-    def required(self, expression: Expression, cause: Cause = "missing_field", advice: str = "") -> str:
+    def required(self, expression: Expression, cause: Reason = Reason.MISSING_FIELD, advice: str = "") -> str:
         failure = self.fail(cause, f"{self.what(expression)} is NULL{advice}")
         return self.unless_null(self.text(expression, strict=True), str, failure)
 
@@ -207,7 +207,7 @@ class Compiler:
             self.problems[f"{expression.where}: {problem}"] = None
 
     def _found(self, code: str, strict: bool, detail: str) -> str:
-        return self.unless_null(code, str, self.fail("missing_field", detail)) if strict else code
+        return self.unless_null(code, str, self.fail(Reason.MISSING_FIELD, detail)) if strict else code
 
     def _name(self, name: Name, strict: bool) -> str:
         if column := self.column(name):
@@ -226,7 +226,7 @@ class Compiler:
         problem += ", which is the default here; " if name.implied else "; "
         problem += suggestion(name.name, self._indexes)
         self.problems[problem] = None
-        return self.fail("missing_field", problem)
+        return self.fail(Reason.MISSING_FIELD, problem)
 
     def _message_member(self, name: Name, strict: bool) -> str:
         member = Member(_CONTENT, (name.name,), where=name.where)
@@ -256,7 +256,9 @@ class Compiler:
         code = f"{self._document(member.source, member.path[:-1])}.get({self.bind(member.path[-1])})"
         absent = "None"
         if strict:
-            failure = self.fail("missing_field", f"{member.where}: {describe(member).lstrip('.')} is absent")
+            failure = self.fail(
+                Reason.MISSING_FIELD, f"{member.where}: {describe(member).lstrip('.')} is absent"
+            )
             absent = self.unless_null(self.text(member.source, strict=True), lambda _: failure)
         return self.call(read, code, *arguments, otherwise=absent)
 
@@ -294,7 +296,7 @@ class Compiler:
                 "does. Remove `debezium` here to send the column as Postgres spells it"
             )
             self.problems[problem] = None
-            return self.fail("bad_value", problem)
+            return self.fail(Reason.BAD_VALUE, problem)
         return codes[0] if convert is None else f"{self.bind(convert)}({', '.join(codes)})"
 
     def _encoded(self, encode: Encode, strict: bool) -> str:

@@ -4,26 +4,25 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from relayd.core.faults import Effect, Reason
 from relayd.core.layout import Layout, Row
 
 EVERY_TOPIC = ""  # stands for the topic of an event whose topic could not be worked out
-SELF_CLEARING = ("missing_topic", "not_authorized", "compacted_topic", "repartitioning")
-MISSING_TOPIC, NOT_AUTHORIZED, COMPACTED_TOPIC, REPARTITIONING = SELF_CLEARING
 
 
 class Refusal(NamedTuple):
-    """Why one event cannot go to one topic. `cause` is a metric label; `detail` holds no payload."""
+    """Why one event cannot go to one topic. `detail` holds no payload."""
 
-    cause: str
+    cause: Reason
     detail: str
     due_ms: int | None = None  # when it will clear, if that is known
 
     @property
     def may_have_cleared(self) -> bool:
-        return self.cause in (HELD.cause, *SELF_CLEARING) or self.due_ms is not None
+        return self.cause is Reason.HELD or self.cause.effect is Effect.HOLD_TOPIC or self.due_ms is not None
 
 
-HELD = Refusal("held", "it waits behind an earlier dead letter with the same key")
+HELD = Refusal(Reason.HELD, "it waits behind an earlier dead letter with the same key")
 
 
 @dataclass(slots=True)

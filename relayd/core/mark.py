@@ -5,15 +5,9 @@ The slot alone cannot say this: it counts whole transactions, and it moves backw
 
 import msgspec
 
-from relayd.core.faults import NeedsOperator
+from relayd.core.faults import RECOVER_OR_COPY, NeedsOperator, Reason
 from relayd.core.lsn import History, format_lsn
 
-RECOVER = "Run `relayd recover` to find what was missed, send it, and carry on."
-RECOVER_OR_COPY = (
-    "If this server replaces the old one, run `relayd recover` to find what was missed, send it, and carry on. "
-    "If it is a copy and the original is still in use, run `relayd teardown --force` here, which leaves the "
-    "original alone, and give this relay other topics or another Kafka cluster."
-)
 CURSOR_VERSION = 2
 
 
@@ -41,9 +35,10 @@ class Forked(NeedsOperator):
 
     def __init__(self, found: str) -> None:
         super().__init__(
-            "forked",
+            Reason.FORKED,
             f"Postgres does not have the history that was relayed: {found}. It was restored or copied, or failed "
-            f"over to a standby that was behind, so Kafka may hold events that it never had. {RECOVER_OR_COPY}",
+            f"over to a standby that was behind, so Kafka may hold events that it never had.",
+            RECOVER_OR_COPY,
         )
 
 

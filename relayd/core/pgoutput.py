@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any
 
-from relayd.core.faults import NeedsOperator
+from relayd.core.faults import NeedsOperator, Reason
 from relayd.core.layout import Column, Layout, Row
 
 KEEPALIVE, BEGIN, RELATION, INSERT, MESSAGE = b"kBRIM"
@@ -29,7 +29,7 @@ PARSE_ERRORS = (struct.error, IndexError, ValueError)
 class MalformedFrame(NeedsOperator):
     def __init__(self, frame: bytes, found: str = "its content does not fit its kind") -> None:
         super().__init__(
-            "malformed_frame",
+            Reason.MALFORMED_FRAME,
             f"The replication stream sent a frame of {len(frame)} bytes and kind {frame[KIND : KIND + 1]!r} "
             f"that is not valid pgoutput: {found}. Check that the server is PostgreSQL 14 or later and that no "
             "proxy alters the stream.",

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from relayd.core import conversions, type_oids
 from relayd.core.conversions import HEADER_OVERHEAD, Headers
 from relayd.core.expressions import MESSAGE_LAYOUT, Compiler
+from relayd.core.faults import Reason
 from relayd.core.layout import Layout, Row, renamed
 from relayd.core.mapping import (
     Capture,
@@ -160,7 +161,7 @@ def _legal_topics(where: str, reserved: frozenset[str], *names: bytes, quote: bo
     for topic in topics:
         if fault := topic_fault(topic, reserved):
             shown = repr(topic) if quote and len(topic) <= 100 else f"a name of {len(topic)} characters"
-            raise Unroutable("illegal_topic", f"{where}: {shown} {fault}")
+            raise Unroutable(Reason.ILLEGAL_TOPIC, f"{where}: {shown} {fault}")
     return topics
 
 
@@ -175,7 +176,7 @@ def _remember(cache: dict[object, tuple[str, ...]], inputs: Any, topics: tuple[s
 
 def _conform(value: bytes, check: SchemaCheck, what: str) -> None:
     if fault := check(conversions.valid_json(value, what)):
-        raise Unroutable("schema", f"{what} {fault}")
+        raise Unroutable(Reason.SCHEMA, f"{what} {fault}")
 
 
 class _RouteWriter:
@@ -190,7 +191,9 @@ class _RouteWriter:
         compiler, routes = self._compiler, self._mapping.routes
         # Routes that differ only in their conditions and constant topics share a branch.
         branches: dict[object, int] = {None: 0}
-        codes = [[compiler.fail("no_route", f"{self._mapping.where}.routes: no route matches the event")]]
+        codes = [
+            [compiler.fail(Reason.NO_ROUTE, f"{self._mapping.where}.routes: no route matches the event")]
+        ]
         branch_of, fixed_topics = [0], [tuple[str, ...]()]
         fixed = compiler.bind(fixed_topics)
         for route in routes:
@@ -237,14 +240,14 @@ class _RouteWriter:
         if route.refusal is not None:
             for expression in (*route.topics, *filter(None, [shape.key])):
                 compiler.text(expression)  # the verdict names them, so their columns are needed
-            return [compiler.fail("refused", f"{route.where}: {route.refusal}")]
+            return [compiler.fail(Reason.REFUSED, f"{route.where}: {route.refusal}")]
         lines = [f"topics = {fixed_topics or self._topics(route)}"]
         size = "len(key)"
         if shape.key is None or shape.allow_null_key:
             lines.append(f"key = {compiler.text(shape.key) if shape.key else None}")
             size = "len(key or b'')"
         else:
-            lines.append(f"key = {compiler.required(shape.key, 'null_key', _NULL_KEY_ADVICE)}")
+            lines.append(f"key = {compiler.required(shape.key, Reason.NULL_KEY, _NULL_KEY_ADVICE)}")
         lines += self._value(shape)
         lines += self._headers(shape, f"{size} + (len(value) if value else 0)")
         partition, timestamp = "-1", "0"

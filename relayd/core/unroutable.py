@@ -1,29 +1,16 @@
 """The verdict that one row cannot become a record."""
 
-from typing import Literal, TypeAlias
-
-Cause: TypeAlias = Literal[
-    "no_route",
-    "refused",
-    "illegal_topic",
-    "illegal_header",
-    "null_key",
-    "missing_field",
-    "not_json",
-    "bad_value",
-    "schema",
-    "not_due",
-]
+from relayd.core.faults import Reason
 
 
 class Unroutable(Exception):
-    """`cause` is a metric label. `detail` quotes the configuration, never the payload.
+    """`detail` quotes the configuration, never the payload.
 
     `key` and `topics` are filled in wherever they can be worked out, so that later events can wait behind
     this one. `due_ms` says when a `not_due` event may go, in epoch milliseconds.
     """
 
-    def __init__(self, cause: Cause, detail: str, *, due_ms: int | None = None) -> None:
+    def __init__(self, cause: Reason, detail: str, *, due_ms: int | None = None) -> None:
         super().__init__(detail)
         self.cause = cause
         self.detail = detail

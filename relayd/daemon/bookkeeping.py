@@ -6,7 +6,7 @@ from functools import partial
 import psycopg
 
 from relayd.core.cursor import Cursor
-from relayd.core.faults import NeedsOperator, Transient
+from relayd.core.faults import Fault
 from relayd.daemon.state import State
 from relayd.daemon.tasks import Task, Worker, sleep
 from relayd.postgres import history
@@ -35,7 +35,7 @@ class Bookkeeper:
             sent = cursor.mark.commit_lsn, cursor.mark.events, cursor.mark.progress
             passed = sample if sample and cursor.confirmed_lsn >= sample.lsn else None
             if passed or (sample is None and sent != seen):
-                with suppress(psycopg.Error, NeedsOperator, Transient):  # the monitor reports those
+                with suppress(psycopg.Error, Fault):  # the monitor reports those
                     new = yield from self._worker.run(partial(self._note, passed))
                     sample, seen = new if sent != seen else None, sent
 

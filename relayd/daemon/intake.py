@@ -4,7 +4,7 @@ import time
 
 from relayd.core.cursor import Cursor
 from relayd.core.dispatch import CannotStore, UnknownTopics
-from relayd.core.faults import Transient
+from relayd.core.faults import Reason, Transient
 from relayd.core.pacing import Pacer
 from relayd.core.pgoutput import unix_time
 from relayd.core.reader import Reader, UnvettedLayout
@@ -58,7 +58,7 @@ class Intake:
             self._pacer.took(self.reader.frames, size)
         elif now - self.heard_at > self._silence_limit:
             raise Transient(
-                "postgres_stalled",
+                Reason.POSTGRES_STALLED,
                 f"The stream is connected, but has been silent for {self._silence_limit:g} s.",
             )
 

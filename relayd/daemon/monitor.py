@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psycopg
 
-from relayd.core.faults import ConfigError, NeedsOperator, Transient
+from relayd.core.faults import ConfigError, Fault, NeedsOperator, Reason, Transient
 from relayd.daemon.state import State
 from relayd.kafka.topics import Cluster
 from relayd.postgres import integrity, partitions
@@ -34,14 +34,14 @@ class Observation(NamedTuple):
 
 class Failure(NamedTuple):
     started_at: float
-    fault: NeedsOperator | Transient | ConfigError
+    fault: Fault | ConfigError
 
 
 class Monitor:
     """Polls Postgres on its own thread. Nothing is confirmed that one of its observations does not cover."""
 
     def __init__(self, state: State) -> None:
-        self.latest: Observation | Failure = Failure(0, Transient("postgres", "Not yet connected."))
+        self.latest: Observation | Failure = Failure(0, Transient(Reason.POSTGRES, "Not yet connected."))
         self._state = state
         self._conn: Connection | None = None
         self._connected_at = 0.0
@@ -71,7 +71,11 @@ class Monitor:
             latest = self._attempt()
             # Once more, unless the server is silent: the connection alone may have been ended, or the
             # catalog read half-way through the holder's change to it.
-            if latest.fault and established and getattr(latest.fault, "kind", "") != "postgres_stalled":
+            if (
+                latest.fault
+                and established
+                and getattr(latest.fault, "reason", None) is not Reason.POSTGRES_STALLED
+            ):
                 latest = self._attempt()
             self._export(latest)
             with self._news:
@@ -89,7 +93,7 @@ class Monitor:
             self._state.metrics.slot_headroom = self._headroom.measure(conn, catalog)
             due, changed = self._watch_letters(conn, record), bool(partitions.to_review(record, catalog))
             return Observation(started_at, record, catalog, fault, due, changed)
-        except (psycopg.Error, NeedsOperator, Transient, ConfigError) as error:
+        except (psycopg.Error, Fault, ConfigError) as error:
             if self._conn:
                 self._conn.close()
             self._conn = None
@@ -100,7 +104,7 @@ class Monitor:
             self._connected_at = time.monotonic()
             try:
                 fresh = self._state.connect(self._state.settings.postgres.sender_timeout)
-            except (NeedsOperator, Transient) as refusal:
+            except Fault as refusal:
                 # A full server, or a password that has just been rotated, is no reason to give up a good one.
                 if self._conn is None or not isinstance(refusal, NeedsOperator | ServerFull):
                     raise
@@ -148,7 +152,7 @@ class LetterCounter:
 
     def _count(self, record: SlotRecord) -> None:
         metrics, spent = self._state.metrics, 0.1
-        with suppress(psycopg.Error, NeedsOperator, Transient), closing(self._state.connect(600)) as conn:
+        with suppress(psycopg.Error, Fault), closing(self._state.connect(600)) as conn:
             conn.configure({"lock_timeout": "1s", "jit": "off"})
             started = time.monotonic()
             (
@@ -174,7 +178,7 @@ class KafkaMonitor:
         with self._probing:
             try:
                 self._probe()
-            except (NeedsOperator, Transient):
+            except Fault:
                 self._state.metrics.kafka_up, self._failed = False, True
                 raise
             self._state.metrics.kafka_up, self._failed = True, False
@@ -194,5 +198,5 @@ class KafkaMonitor:
     def run(self) -> None:
         while True:
             time.sleep(KAFKA_INTERVAL)
-            with suppress(NeedsOperator, Transient):
+            with suppress(Fault):
                 self.require_reachable()

@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 
 import psycopg
 
-from relayd.core.faults import NeedsOperator, Transient
+from relayd.core.faults import Fault
 from relayd.daemon.monitor import Monitor, Observation
 from relayd.daemon.state import State
 from relayd.postgres.schema import SlotRecord, note_halt
@@ -25,7 +25,7 @@ class Notices:
             time.sleep(TICK)
             seen = self._monitor.latest
             if isinstance(seen, Observation) and seen.record and seen.record.relay_id == self._state.relay_id:
-                with suppress(psycopg.Error, NeedsOperator, Transient):  # the monitor reports those
+                with suppress(psycopg.Error, Fault):  # the monitor reports those
                     self._note_halt(seen, seen.record)
                     continue
                 time.sleep(AFTER_FAILURE)

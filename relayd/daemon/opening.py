@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 from relayd.core.cursor import Cursor
 from relayd.core.dispatch import Dispatcher
-from relayd.core.faults import Transient
+from relayd.core.faults import Reason, Transient
 from relayd.core.lsn import parse_lsn
 from relayd.core.mark import CursorRecord, position_generation
 from relayd.core.pacing import Pacer
@@ -108,7 +108,7 @@ def open_session(
             )
             intake = Intake(Stream(holder), reader, cursor, pacer, topics, monitor, state.silence_limit)
             if confirmed_position(conn, slot) != confirmed_lsn:
-                raise Transient("deposed", f"Something else moved slot {slot} just now.")
+                raise Transient(Reason.DEPOSED, f"Something else moved slot {slot} just now.")
             parts.callback(
                 lambda: state.marks.update({record.generation: (cursor.mark, settler.last_letter)})
             )

@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 
 import structlog
 
-from relayd.core.faults import ConfigError, NeedsOperator
+from relayd.core.faults import ConfigError, NeedsOperator, Reason
 from relayd.daemon.allocator import tune_allocator
 from relayd.daemon.monitor import KafkaMonitor, Monitor, Observation
 from relayd.daemon.notices import Notices
@@ -145,7 +145,7 @@ class Daemon:
             if isinstance(observation := self._monitor.latest, Observation):
                 require_mappable(new, observation.catalog)
         except ConfigError as fault:
-            state.metrics.errors["reload"] += 1
+            state.metrics.errors[Reason.RELOAD] += 1
             log.error("reload refused; the old routes stay", problems=fault.problems)
             return
         self._adopt(new, "outboxes", "dead_letters")

@@ -7,7 +7,7 @@ from functools import partial
 import psycopg
 import structlog
 
-from relayd.core.faults import NeedsOperator, Transient
+from relayd.core.faults import Fault, NeedsOperator, Reason, Transient
 from relayd.daemon.fault_table import fault_of
 from relayd.daemon.monitor import Monitor, Observation
 from relayd.daemon.state import State
@@ -45,9 +45,9 @@ class Pruner:
             return self._sweep(name)
         except (Interrupted, psycopg.errors.LockNotAvailable):
             return TICK
-        except (psycopg.Error, NeedsOperator, Transient) as error:
+        except (psycopg.Error, Fault) as error:
             fault = fault_of(error)
-            self._state.metrics.errors["prune"] += 1
+            self._state.metrics.errors[Reason.PRUNE] += 1
             log.warning("could not prune; will try again", outbox=name, detail=str(fault))
             return LONGEST_PAUSE if isinstance(fault, Transient) else AFTER_FAILURE
 
@@ -60,7 +60,7 @@ class Pruner:
         if not (record and table) or paused_by(record):
             return 0
         for problem in retention_problems(settings, name, table):
-            raise NeedsOperator("config", problem)
+            raise NeedsOperator(Reason.CONFIG, problem)
         with closing(self._state.connect(PATIENCE)) as conn:
             allowed = partial(self._allowed, record, name, retention)
             sweep = Sweep(

@@ -14,7 +14,7 @@ import structlog
 
 from relayd.core.cursor import Batch
 from relayd.core.dispatch import CannotStore, Dispatcher, Source, UnknownTopics
-from relayd.core.faults import NeedsOperator, Transient
+from relayd.core.faults import Fault, NeedsOperator, Reason
 from relayd.core.key_history import REPLAY_HEADER
 from relayd.core.lanes import TopicFacts
 from relayd.core.layout import Row
@@ -46,7 +46,7 @@ class _Refused(CannotStore):
     def __init__(self, request: Request, topic: str, detail: str) -> None:
         NeedsOperator.__init__(
             self,
-            "resend_refused",
+            Reason.RESEND_REFUSED,
             f"The {request.kind} that is under way cannot send an event: {detail}. It carries on once that is mended. "
             f"To give it up, run `UPDATE relayd.resends SET outcome = 'abandoned' WHERE id = {request.id}`, restart "
             "the relay, and run `relayd verify`.",
@@ -182,7 +182,7 @@ class Resender:
     def _tidy(self) -> None:
         """If this fails, the next request's end does it."""
         with (
-            suppress(psycopg.Error, NeedsOperator, Transient),
+            suppress(psycopg.Error, Fault),
             self._state.connect(_PATIENCE) as conn,
         ):
             resends.remove_sent_rows(conn, self._record.slot)
@@ -284,7 +284,8 @@ class _Sender:
             name = (outbox or b"").decode()
             if name not in self._routes.routers:
                 raise NeedsOperator(
-                    "outbox_missing", f"Rows of outbox {name} wait to be sent again, and the config lacks it."
+                    Reason.OUTBOX_MISSING,
+                    f"Rows of outbox {name} wait to be sent again, and the config lacks it.",
                 )
             layout = self._request.layouts[name]
             self._sources[outbox] = Source(name, layout, self._routes.routers[name].plan(layout))

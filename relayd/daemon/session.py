@@ -9,7 +9,7 @@ import structlog
 
 from relayd.core.cursor import Cursor
 from relayd.core.dispatch import Dispatcher
-from relayd.core.faults import Transient
+from relayd.core.faults import Reason, Transient
 from relayd.core.pacing import Pacer
 from relayd.daemon.intake import Intake
 from relayd.daemon.monitor import Failure, Monitor
@@ -20,7 +20,6 @@ from relayd.daemon.store_access import StoreAccess
 from relayd.daemon.tasks import Job, Task, sleep
 from relayd.daemon.topic_watch import TopicWatch
 from relayd.kafka.publisher import Publisher, failure_of
-from relayd.postgres.integrity import UNSTREAMED_ROWS
 from relayd.postgres.schema import SlotRecord
 
 log = structlog.get_logger()
@@ -143,7 +142,7 @@ class Session:
         timeout = state.settings.postgres.sender_timeout
         if state.turned_at and now - state.turned_at > timeout:
             raise Transient(
-                "paused",
+                Reason.PAUSED,
                 f"relayd did not run for {now - state.turned_at:.0f} s, so the slot may be another's.",
             )
         state.turned_at = now
@@ -168,7 +167,11 @@ class Session:
         if isinstance(latest, Failure):
             raise latest.fault  # leaving at once is also what lets Postgres shut down
         # A stand-in reads no stream, and may be there to send those very rows.
-        if self.intake and latest.fault and not (self.stand_in and latest.fault.reason == UNSTREAMED_ROWS):
+        if (
+            self.intake
+            and latest.fault
+            and not (self.stand_in and latest.fault.reason == Reason.UNSTREAMED_ROWS)
+        ):
             raise latest.fault
         record = latest.record
         if (
@@ -176,7 +179,7 @@ class Session:
             or not record
             or record.epoch != self.record.epoch
         ):
-            raise Transient("deposed", "This relay no longer holds the slot on the primary.")
+            raise Transient(Reason.DEPOSED, "This relay no longer holds the slot on the primary.")
         self.releaser.wanted |= latest.letters_due and not self.releaser.busy
         self.settler.observed(record.revision)
         self.topics.follow(record.open_repartition)
@@ -196,7 +199,7 @@ class Session:
             self._progress, self._progress_at = progress, now
         if now - min(self.settler.committing_since or now, self._progress_at) > limit:
             why = self.publisher.diagnostics.explanation()
-            raise Transient("kafka_stalled", f"Kafka has acknowledged nothing for {limit:g} s.{why}")
+            raise Transient(Reason.KAFKA_STALLED, f"Kafka has acknowledged nothing for {limit:g} s.{why}")
 
     def _export(self, intake: Intake) -> None:
         metrics, batches = self.state.metrics, self.cursor.unsettled()

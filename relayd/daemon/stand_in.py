@@ -7,7 +7,7 @@ from contextlib import closing
 
 import structlog
 
-from relayd.core.faults import NeedsOperator, Transient
+from relayd.core.faults import CommandError, Reason, Transient
 from relayd.daemon.fault_table import fault_of
 from relayd.daemon.monitor import Monitor
 from relayd.daemon.opening import open_session
@@ -16,7 +16,6 @@ from relayd.kafka.topics import Cluster
 from relayd.postgres.catalog import read_server
 from relayd.postgres.connection import connect
 from relayd.postgres.holder import Holder
-from relayd.postgres.integrity import UNSTREAMED_ROWS
 from relayd.postgres.resends import Request, read_request
 from relayd.settings.model import Settings
 
@@ -42,9 +41,7 @@ def see_through(settings: Settings, number: int) -> Request:
                     logged_at = now
                     log.info("sending", done=done, records=request.records)
                 if now - moved_at > NO_PROGRESS + request.records / 50_000:
-                    raise Transient(
-                        "stalled", f"Sending is stuck at record {done + 1}; see `relayd status`. {KEPT}"
-                    )
+                    raise CommandError(f"Sending is stuck at record {done + 1}; see `relayd status`. {KEPT}")
                 if stand_in:
                     stand_in.check()
                 elif read_server(conn, settings.postgres.slot).holder_pid is None:
@@ -80,7 +77,7 @@ class _StandIn:
     def _hold(self) -> None:
         settings = self._state.settings
         observation = self._monitor.next(now=True)
-        if observation.fault and observation.fault.reason != UNSTREAMED_ROWS:
+        if observation.fault and observation.fault.reason != Reason.UNSTREAMED_ROWS:
             raise observation.fault
         with closing(Holder(settings.postgres)) as holder:
             if not holder.acquire():
@@ -104,7 +101,7 @@ class _StandIn:
         if self._ended.done():
             self._ended.result()
         if reason := self._state.metrics.halted:
-            raise NeedsOperator(reason, f"Sending has halted. {KEPT}")
+            raise CommandError(f"Sending has halted: {reason}. {KEPT}")
 
     def stop(self) -> None:
         self._state.stopping.set()

@@ -86,7 +86,7 @@ class State:
         # The stream can get past one event, and stop at the next for the same reason.
         moved_on = isinstance(fault, CannotStore) and str(fault) != str(self.fault)
         if fault and (reason != self.metrics.halted or moved_on):
-            log.error("halted", reason=reason, detail=str(fault))
+            log.error("halted", reason=reason, detail=str(fault), fix=fault.reason.fix)
         elif self.metrics.halted and not fault:
             log.info("resumed", reason=self.metrics.halted)
         self.fault, self.metrics.halted = fault, reason

@@ -6,7 +6,7 @@ from functools import partial
 
 import psycopg
 
-from relayd.core.faults import NeedsOperator, Transient
+from relayd.core.faults import Fault, NeedsOperator, Reason, Transient
 from relayd.daemon.fault_table import fault_of
 from relayd.daemon.state import State
 from relayd.daemon.tasks import T, Task, Worker, sleep
@@ -30,18 +30,18 @@ class StoreAccess:
         while True:
             try:
                 result = yield from self._worker.run(partial(self._attempt, use))
-            except (psycopg.Error, NeedsOperator, Transient) as error:
+            except (psycopg.Error, Fault) as error:
                 fault = fault_of(error)
             else:
                 if delay:
                     self.fault = None
                 return result
-            if isinstance(fault, Transient) and fault.kind == "deposed":
+            if isinstance(fault, Transient) and fault.reason is Reason.DEPOSED:
                 raise fault
             # If Postgres has gone away, the session ends long before this.
             if isinstance(fault, NeedsOperator) or time.monotonic() - started > PASSING:
                 self.fault = NeedsOperator(
-                    "dead_letters_unwritable",
+                    Reason.DEAD_LETTERS_UNWRITABLE,
                     f"Cannot write to schema relayd, so nothing more is confirmed. {fault}",
                 )
             delay = min(delay * 2 + 0.05, 1)

@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, closing
 
 import structlog
 
-from relayd.core.faults import ConfigError, NeedsOperator, Transient
+from relayd.core.faults import STREAM_ONLY, ConfigError, Fault, NeedsOperator, Reason, Transient
 from relayd.core.mark import Forked
-from relayd.daemon.fault_table import STREAM_FAULTS, fault_of
+from relayd.daemon.fault_table import fault_of
 from relayd.daemon.monitor import KafkaMonitor, Monitor, Observation
 from relayd.daemon.opening import open_session
 from relayd.daemon.state import State
@@ -24,7 +24,7 @@ from relayd.postgres.history import note_lapses
 from relayd.postgres.holder import Holder
 from relayd.postgres.integrity import lapsed, require_mappable
 from relayd.postgres.provision import provision
-from relayd.postgres.schema import VERSION, SlotRecord, update_slot
+from relayd.postgres.schema import VERSION, SlotRecord, open_gap
 
 log = structlog.get_logger()
 
@@ -58,12 +58,12 @@ class Supervisor:
             self._backoff = min(self._backoff * 2, LONGEST_BACKOFF)
             state.refresh_secrets()
 
-    def _attempt(self, step: Callable[[], None]) -> NeedsOperator | Transient | ConfigError | None:
+    def _attempt(self, step: Callable[[], None]) -> Fault | ConfigError | None:
         try:
             step()
         except Exception as error:
             fault = fault_of(error)
-            if not isinstance(fault, NeedsOperator | Transient | ConfigError):
+            if not isinstance(fault, Fault | ConfigError):
                 raise
             fault.__context__ = None
             return fault.with_traceback(None)
@@ -74,29 +74,32 @@ class Supervisor:
                 self._state.become("reconnecting")
         return None
 
-    def _report(self, fault: NeedsOperator | Transient | ConfigError) -> None:
+    def _report(self, fault: Fault | ConfigError) -> None:
         state = self._state
         gc.collect()  # the last producer's threads end with its last reference
         if isinstance(fault, Transient):
-            state.metrics.errors[fault.kind] += 1
-            if fault.kind.startswith("kafka") and state.metrics.oldest_unacked_at is None:
+            state.metrics.errors[fault.reason] += 1
+            if (
+                fault.reason in (Reason.KAFKA, Reason.KAFKA_STALLED, Reason.KAFKA_FENCED)
+                and state.metrics.oldest_unacked_at is None
+            ):
                 # The slot goes unread, so an event could be this old.
                 state.metrics.oldest_unacked_at = time.time()
             if state.role == "standing by":
                 state.become("reconnecting")
-            if fault.kind == "postgres_stalled":  # it may only have been decoding something very large
+            if fault.reason is Reason.POSTGRES_STALLED:  # it may only have been decoding something very large
                 state.silence_limit = min(state.silence_limit * 1.5, 600)
             if str(fault) != self._warned[0] or time.monotonic() - self._warned[1] > REPEAT_WARNING:
                 self._warned = str(fault), time.monotonic()
-                log.warning("will try again", kind=fault.kind, detail=str(fault))
+                log.warning("will try again", kind=fault.reason, detail=str(fault), fix=fault.reason.fix)
             return
         if isinstance(fault, Forked):
             self._fork = fault
             self._attempt(self._record_fork)
         if not state.was_ready:
             raise fault
-        state.halt(fault if isinstance(fault, NeedsOperator) else NeedsOperator("config", str(fault)))
-        if state.metrics.halted in STREAM_FAULTS:
+        state.halt(fault if isinstance(fault, NeedsOperator) else NeedsOperator(Reason.CONFIG, str(fault)))
+        if state.metrics.halted in STREAM_ONLY:
             self._attempt(self._serve_releases)
 
     def _connect(self) -> AbstractContextManager[Connection]:
@@ -104,8 +107,9 @@ class Supervisor:
         return closing(connect(settings, patience=settings.sender_timeout))
 
     def _record_fork(self) -> None:
+        assert self._fork is not None
         with self._connect() as conn:
-            update_slot(conn, self._state.settings.postgres.slot, gap=f"forked: {self._fork}")
+            open_gap(conn, self._state.settings.postgres.slot, "forked", self._fork.found)
         self._fork = None
         self._state.marks.clear()
 
@@ -166,7 +170,7 @@ class Supervisor:
             state.relay_id = record.relay_id if record and record.ready else None
         elif record is None or record.relay_id != state.relay_id:
             raise NeedsOperator(
-                "different_cluster",
+                Reason.DIFFERENT_CLUSTER,
                 f"postgres.dsn now leads to a database that does not have the record of slot "
                 f"{state.settings.postgres.slot} that this relay was serving: it is another database, or the slot was "
                 "torn down. Point postgres.dsn back, or restart relayd if it should serve this one.",

@@ -9,9 +9,9 @@ import structlog
 from confluent_kafka import KafkaException
 
 from relayd.core.dispatch import Dispatcher
-from relayd.core.faults import NeedsOperator, Transient
+from relayd.core.faults import Fault, Reason
 from relayd.core.lanes import Topic, TopicFacts
-from relayd.core.letters import REPARTITIONING, Refusal
+from relayd.core.letters import Refusal
 from relayd.daemon.settling import Settler
 from relayd.daemon.state import State
 from relayd.daemon.store_access import StoreAccess
@@ -71,7 +71,7 @@ class TopicWatch:
                 for topic in self._topics.values():
                     topic.cool()
             # An outage is for the records to notice.
-            with suppress(Transient, NeedsOperator, KafkaException):
+            with suppress(Fault, KafkaException):
                 yield from self._probe(now)
                 if now - refreshed > min(max(len(self._counts) / 10, SHORTEST_REFRESH), LONGEST_REFRESH):
                     refreshed = now
@@ -187,5 +187,5 @@ class TopicWatch:
 
 def _repartitioning(name: str) -> Refusal:
     return Refusal(
-        REPARTITIONING, f"`relayd repartition` has paused topic {name} while its consumers catch up"
+        Reason.REPARTITIONING, f"`relayd repartition` has paused topic {name} while its consumers catch up"
     )

@@ -6,7 +6,7 @@ from typing import Any
 import structlog
 from confluent_kafka import KafkaError
 
-from relayd.core.faults import NeedsOperator, Transient
+from relayd.core.faults import Fault, NeedsOperator, Reason, Transient
 from relayd.settings.model import KafkaSettings
 
 log = structlog.get_logger()
@@ -79,7 +79,7 @@ def consumer_settings(settings: KafkaSettings, diagnostics: Diagnostics, group: 
     }
 
 
-def classify(error: KafkaError) -> NeedsOperator | Transient:
+def classify(error: KafkaError) -> Fault:
     """Credentials, certificates and cluster-wide rights need an operator. A fresh producer settles the rest."""
     code, text = error.code(), error.str()
     if (
@@ -87,25 +87,25 @@ def classify(error: KafkaError) -> NeedsOperator | Transient:
         and "Disconnected" not in text
     ):
         return NeedsOperator(
-            "kafka_refused",
+            Reason.KAFKA_REFUSED,
             f"Kafka refused relayd's credentials: {text}. Check kafka.username, kafka.password and sasl.mechanism.",
         )
     if code in (KafkaError._SSL, KafkaError._TRANSPORT) and "certificate" in text:
         return NeedsOperator(
-            "kafka_refused",
+            Reason.KAFKA_REFUSED,
             f"TLS to Kafka failed over a certificate: {text}. Check ssl.ca.location, ssl.certificate.location "
             "and ssl.key.location in kafka.properties, and the broker's host name.",
         )
     if code in _NOT_AUTHORIZED:
         return NeedsOperator(
-            "kafka_refused",
+            Reason.KAFKA_REFUSED,
             f"Kafka does not authorise relayd: {text}. Exactly-once needs Write on transactional ids that start "
             "with `relayd.`. Run `relayd check` to see the fix.",
         )
     if code == KafkaError._INVALID_ARG:
         fix = " Check that the file exists, is readable and is of the right kind, and any password for it."
         return NeedsOperator(
-            "kafka_settings",
+            Reason.KAFKA_SETTINGS,
             f"The Kafka client cannot use kafka.properties: {text}.{fix * ('location failed' in text)}",
         )
-    return Transient("kafka_fenced" if code == KafkaError._FENCED else "kafka", f"Kafka: {text}")
+    return Transient(Reason.KAFKA_FENCED if code == KafkaError._FENCED else Reason.KAFKA, f"Kafka: {text}")

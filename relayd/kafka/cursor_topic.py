@@ -12,10 +12,10 @@ from typing import NamedTuple, Self
 import msgspec
 from confluent_kafka import Consumer, KafkaError, TopicPartition
 
-from relayd.core.faults import NeedsOperator, Transient
+from relayd.core.faults import RECOVER, NeedsOperator, Reason, Transient
 from relayd.core.lanes import TopicFacts
-from relayd.core.letters import MISSING_TOPIC, Refusal
-from relayd.core.mark import CURSOR_VERSION, RECOVER, CursorRecord
+from relayd.core.letters import Refusal
+from relayd.core.mark import CURSOR_VERSION, CursorRecord
 from relayd.kafka.clients import Diagnostics, consumer_settings
 from relayd.kafka.inspection import health
 from relayd.kafka.reading import offsets
@@ -43,13 +43,13 @@ def find_topic(cluster: Cluster, address: CursorAddress) -> TopicFacts | None:
     """None if it does not exist. Raises if it cannot serve."""
     name = address.topic
     verdict = cluster.describe([name])[name]
-    if isinstance(verdict, Refusal) and verdict.cause == MISSING_TOPIC:
+    if isinstance(verdict, Refusal) and verdict.cause == Reason.MISSING_TOPIC:
         return None
     if isinstance(verdict, Refusal) or not health(cluster, [name])[name].readable:
         raise _not_authorized(cluster.settings, address, "may not use it")
     if verdict.expires:
         raise NeedsOperator(
-            "cursor_topic",
+            Reason.CURSOR_TOPIC,
             f"relayd keeps its checkpoint in topic {name}, whose cleanup.policy deletes old records. Run: "
             f"kafka-configs.sh {cluster.settings.server_option} --alter --topic {name} "
             "--add-config cleanup.policy=compact",
@@ -64,7 +64,7 @@ def create_topic(cluster: Cluster, address: CursorAddress, *, validate_only: boo
         raise _not_authorized(cluster.settings, address, "may not create it")
     if error:
         raise NeedsOperator(
-            "cursor_topic",
+            Reason.CURSOR_TOPIC,
             f"relayd keeps its checkpoint in topic {name}, and could not create it: {error.str().rstrip('.')}. "
             "Make a topic with one partition and cleanup.policy=compact, and name it in kafka.cursor_topic.",
         )
@@ -76,7 +76,7 @@ def ensure_topic(cluster: Cluster, address: CursorAddress) -> TopicFacts:
     if (facts := find_topic(cluster, address)) is None:
         create_topic(cluster, address)
     if (facts := facts or find_topic(cluster, address)) is None:
-        raise Transient("kafka", f"Topic {address.topic} was created, and has not yet appeared.")
+        raise Transient(Reason.KAFKA, f"Topic {address.topic} was created, and has not yet appeared.")
     return facts
 
 
@@ -84,7 +84,7 @@ def _not_authorized(settings: KafkaSettings, address: CursorAddress, found: str)
     prefixed = f"--resource-pattern-type prefixed --topic {address.topic.rpartition('.')[0]}."
     resource = f"--topic {address.topic}" if settings.cursor_topic else prefixed
     return NeedsOperator(
-        "cursor_topic",
+        Reason.CURSOR_TOPIC,
         f"relayd keeps its checkpoint in topic {address.topic}, and {found}. Run this, with relayd's principal for "
         f"NAME: {settings.acl_command(resource, 'Read', 'Write', 'DescribeConfigs', 'Create')}",
     )
@@ -139,12 +139,14 @@ def _last_values(
             values[key] = value
     if stable is not None:
         raise NeedsOperator(
-            "hanging_transaction",
+            Reason.HANGING_TRANSACTION,
             f"A Kafka transaction has been open at offset {stable} of topic {address.topic} for over {timeout:g} s, "
             "and hides the checkpoint. Find it with `kafka-transactions.sh find-hanging`, and end it with "
             "`kafka-transactions.sh abort`, there and on the event topics.",
         )
-    raise Transient("kafka", f"Could not read the checkpoint from topic {address.topic} in {timeout:g} s.")
+    raise Transient(
+        Reason.KAFKA, f"Could not read the checkpoint from topic {address.topic} in {timeout:g} s."
+    )
 
 
 class _Versioned(msgspec.Struct):
@@ -157,10 +159,12 @@ def _decode(value: bytes, address: CursorAddress) -> CursorRecord:
             return msgspec.json.decode(value, type=CursorRecord)
     except msgspec.DecodeError:
         raise NeedsOperator(
-            "cursor_lost", f"The checkpoint in topic {address.topic} is not one that relayd wrote. {RECOVER}"
+            Reason.CURSOR_LOST,
+            f"The checkpoint in topic {address.topic} is not one that relayd wrote.",
+            RECOVER,
         ) from None
     raise NeedsOperator(
-        "schema_version",
+        Reason.SCHEMA_VERSION,
         f"The checkpoint in topic {address.topic} has format {version}, and this relayd reads up to format "
         f"{CURSOR_VERSION}. Upgrade relayd.",
     )

@@ -10,7 +10,7 @@ import msgspec
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from relayd.core.cursor import Report
-from relayd.core.faults import Transient
+from relayd.core.faults import Reason, Transient
 from relayd.core.lanes import Lanes
 from relayd.core.mark import CursorRecord
 from relayd.kafka.clients import Diagnostics, classify, client_settings
@@ -86,7 +86,9 @@ class Publisher:
         for _ in self.commit(record, obsolete_epoch):
             if time.monotonic() > deadline:
                 why = self.diagnostics.explanation()
-                raise Transient("kafka_stalled", f"Kafka took no checkpoint in {self._timeout:g} s.{why}")
+                raise Transient(
+                    Reason.KAFKA_STALLED, f"Kafka took no checkpoint in {self._timeout:g} s.{why}"
+                )
             self.flush(0.05)
 
     def _write(self, epoch: int, value: bytes | None) -> Iterator[None]:
@@ -102,7 +104,9 @@ class Publisher:
         if error or (offset := report.offset()) is None:
             raise failure_of(topic, error)
         if offset <= self._last_offset:
-            raise Transient("kafka", f"The offsets of topic {topic} went back, so it may have been replaced.")
+            raise Transient(
+                Reason.KAFKA, f"The offsets of topic {topic} went back, so it may have been replaced."
+            )
         self._last_offset = offset
 
     def _hurry(self) -> None:
@@ -159,7 +163,7 @@ class TransactionalPublisher(Publisher):
 def failure_of(topic: str | None, error: object) -> Exception:
     if not isinstance(error, KafkaError):
         return Transient(
-            "kafka", f"Kafka acknowledged a record for {topic} without an offset, so it may be lost."
+            Reason.KAFKA, f"Kafka acknowledged a record for {topic} without an offset, so it may be lost."
         )
     fault = classify(error)
-    return Transient(fault.kind, f"{fault} (topic {topic})") if isinstance(fault, Transient) else fault
+    return Transient(fault.reason, f"{fault} (topic {topic})") if isinstance(fault, Transient) else fault

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from confluent_kafka import Consumer, IsolationLevel, KafkaError, Message, TopicPartition
 from confluent_kafka.admin import OffsetSpec
 
-from relayd.core.faults import NeedsOperator, Transient
+from relayd.core.faults import NeedsOperator, Reason, Transient
 from relayd.kafka.clients import Diagnostics, consumer_settings
 from relayd.kafka.topics import TIMEOUT, Cluster
 
@@ -32,7 +32,9 @@ def offsets(
     found = {(place.topic, place.partition): answer.result().offset for place, answer in answers.items()}
     for (topic, partition), offset in found.items():
         if offset < 0:  # not known, which must not pass for empty
-            raise Transient("kafka", f"Partition {partition} of topic {topic} is changing leader. Try again.")
+            raise Transient(
+                Reason.KAFKA, f"Partition {partition} of topic {topic} is changing leader. Try again."
+            )
     return found
 
 
@@ -73,7 +75,7 @@ def read(
             if ends and time.monotonic() - heard_at > patience:
                 topic, partition = next(iter(ends))
                 raise Transient(
-                    "kafka",
+                    Reason.KAFKA,
                     f"Partition {partition} of topic {topic} gave nothing for {patience:g} s. A producer may have "
                     f"left a transaction open on it.{diagnostics.explanation()}",
                 )
@@ -91,7 +93,7 @@ def _records(messages: list[Any], place: Place, end: int) -> tuple[list[Any], bo
     for message in messages:
         error = message.error()
         if error and error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
-            raise NeedsOperator("kafka_refused", f"relayd needs the ACL Read on topic {place[0]}.")
+            raise NeedsOperator(Reason.KAFKA_REFUSED, f"relayd needs the ACL Read on topic {place[0]}.")
         if error and error.code() != KafkaError._PARTITION_EOF:
             continue
         if (message.offset() or 0) >= end:

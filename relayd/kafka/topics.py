@@ -10,9 +10,9 @@ from confluent_kafka import KafkaError, KafkaException, TopicCollection
 from confluent_kafka.admin import AclOperation, AdminClient, ConfigResource, ResourceType
 from confluent_kafka.cimpl import NewTopic
 
-from relayd.core.faults import Transient
+from relayd.core.faults import Reason, Transient
 from relayd.core.lanes import TopicFacts
-from relayd.core.letters import COMPACTED_TOPIC, MISSING_TOPIC, NOT_AUTHORIZED, Refusal
+from relayd.core.letters import Refusal
 from relayd.kafka.clients import Diagnostics, classify, client_settings
 from relayd.settings.model import KafkaSettings
 
@@ -52,7 +52,7 @@ class Cluster:
                 raise self.diagnostics.refusal
             if done:
                 raise Transient(
-                    "kafka",
+                    Reason.KAFKA,
                     f"Cannot reach Kafka at {self.settings.bootstrap_servers}.{self.diagnostics.explanation()}",
                 )
 
@@ -104,7 +104,9 @@ class Cluster:
             case KafkaError.TOPIC_AUTHORIZATION_FAILED:
                 return _not_authorized(name)
             case KafkaError.TOPIC_EXCEPTION:
-                return Refusal("illegal_topic", f"Kafka does not allow a topic named {name}: {error.str()}")
+                return Refusal(
+                    Reason.ILLEGAL_TOPIC, f"Kafka does not allow a topic named {name}: {error.str()}"
+                )
         raise classify(error)
 
     def configs(self, kind: ResourceType, names: Collection[str]) -> dict[str, dict[str, str]]:
@@ -128,7 +130,9 @@ class Cluster:
 
     def look_up(self, names: Collection[str]) -> dict[str, Verdict]:
         """Like `describe` for topics that events go to, creating the missing ones where that is allowed."""
-        reserved = Refusal("illegal_topic", f"topics that start with {CURSOR_TOPIC_PREFIX} are relayd's own")
+        reserved = Refusal(
+            Reason.ILLEGAL_TOPIC, f"topics that start with {CURSOR_TOPIC_PREFIX} are relayd's own"
+        )
         verdicts: dict[str, Verdict] = {n: reserved for n in names if n.startswith(CURSOR_TOPIC_PREFIX)}
         verdicts |= self.describe([name for name in names if name not in verdicts])
         missing = _missing_among(verdicts)
@@ -137,7 +141,7 @@ class Cluster:
         errors = self.create(missing)
         for name, error in errors.items():
             detail = f"topic {name} does not exist, and relayd could not create it: {error.str()}"
-            verdicts[name] = Refusal(MISSING_TOPIC, detail)
+            verdicts[name] = Refusal(Reason.MISSING_TOPIC, detail)
         return verdicts | self.await_topics([name for name in missing if name not in errors])
 
     def creates_topics(self) -> bool:
@@ -208,7 +212,7 @@ def for_delivery(name: str, verdict: Verdict, delivery: str) -> Verdict:
     """Only a transaction can fence a relay that was paused, whose late repeat compaction would keep for good."""
     if isinstance(verdict, TopicFacts) and verdict.compacted and delivery != "exactly_once":
         return Refusal(
-            COMPACTED_TOPIC,
+            Reason.COMPACTED_TOPIC,
             f"topic {name} is compacted, so a repeat that arrives late would stay as its key's last value; "
             "set `delivery: exactly_once`",
         )
@@ -220,12 +224,16 @@ def _refused_for(errors: Mapping[str, KafkaError], *codes: int) -> list[str]:
 
 
 def _missing(name: str) -> Refusal:
-    return Refusal(MISSING_TOPIC, f"topic {name} does not exist; create it, or set kafka.create_topics")
+    return Refusal(
+        Reason.MISSING_TOPIC, f"topic {name} does not exist; create it, or set kafka.create_topics"
+    )
 
 
 def _not_authorized(name: str) -> Refusal:
-    return Refusal(NOT_AUTHORIZED, f"relayd needs the ACLs Write and DescribeConfigs on topic {name}")
+    return Refusal(Reason.NOT_AUTHORIZED, f"relayd needs the ACLs Write and DescribeConfigs on topic {name}")
 
 
 def _missing_among(verdicts: Mapping[str, Verdict]) -> list[str]:
-    return [name for name, v in verdicts.items() if isinstance(v, Refusal) and v.cause == MISSING_TOPIC]
+    return [
+        name for name, v in verdicts.items() if isinstance(v, Refusal) and v.cause == Reason.MISSING_TOPIC
+    ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from relayd.core import type_oids
-from relayd.core.faults import ConfigError, NeedsOperator
+from relayd.core.faults import CommandError, ConfigError
 from relayd.core.layout import Row
 from relayd.core.mapping import Expression, Name, unconverted
 from relayd.core.near_miss import suggestion
@@ -50,7 +50,7 @@ class Choice:
 
     def require_ids_found(self) -> None:
         if lacking := [event_id for event_id in self.ids if event_id not in self.found_ids]:
-            raise NeedsOperator("no_match", f"No chosen row has the id {', '.join(lacking[:10])}.")
+            raise CommandError(f"No chosen row has the id {', '.join(lacking[:10])}.")
 
     def sql(self, conn: Connection, name: str, outbox: OutboxSettings, router: Router, table: Table) -> str:
         """What Postgres can decide. Ids and keys are the routes' to spell, so `test` has the last word."""

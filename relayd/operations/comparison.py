@@ -16,7 +16,7 @@ from typing import Any
 
 import structlog
 
-from relayd.core.faults import NeedsOperator
+from relayd.core.faults import NeedsOperator, Reason
 from relayd.core.key_history import (
     CHOSEN,
     DELIVERED,
@@ -33,7 +33,6 @@ from relayd.core.key_history import (
     excuse,
 )
 from relayd.core.lanes import TopicFacts
-from relayd.core.letters import MISSING_TOPIC
 from relayd.core.pairing import Pairing, lane
 from relayd.core.stamps import POSITION_HEADER
 from relayd.kafka import reading
@@ -139,8 +138,10 @@ class Comparison:
             if isinstance(verdict, TopicFacts):
                 self.facts[name] = verdict
                 self._hashed_over[name] = in_use(self._partition_counts, name, verdict)
-            elif verdict.cause != MISSING_TOPIC:
-                raise NeedsOperator("kafka_refused", f"Cannot read topic {name}: {verdict.detail}, and Read.")
+            elif verdict.cause != Reason.MISSING_TOPIC:
+                raise NeedsOperator(
+                    Reason.KAFKA_REFUSED, f"Cannot read topic {name}: {verdict.detail}, and Read."
+                )
         counts = {name: facts.partitions for name, facts in self.facts.items()}
         starts = reading.offsets(self._cluster, counts, end=False)
         ends = reading.offsets(self._cluster, counts, end=True)

@@ -8,7 +8,7 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from relayd.core.faults import ConfigError, NeedsOperator
+from relayd.core.faults import CommandError, ConfigError
 from relayd.core.field_syntax import spell_field
 from relayd.core.near_miss import nearest
 from relayd.operations.config_text import as_comment, as_yaml
@@ -65,7 +65,7 @@ def propose_config(settings: Settings, table_name: str | None) -> str:
         has_rows = not recorded and _has_rows(conn, table)
     names = [column.name for column in table.layout]
     if why := why_unservable(names):
-        raise NeedsOperator("unservable", f"relayd cannot relay {table.name}: {why}.")
+        raise CommandError(f"relayd cannot relay {table.name}: {why}.")
     recipe = recipe_for(names)
     text = _from_recipe(recipe, table) if recipe else _from_guesses(table)
     unsent = recipe.unsent if recipe else unsent_rows(table.layout)
@@ -89,8 +89,7 @@ def _find_outbox(conn: Connection) -> str:
     scores = {name: likelihood(name, columns) for name, columns in conn.execute(_TABLES)}
     best = max(scores.values(), default=0)
     if not best:
-        raise NeedsOperator(
-            "no_outbox",
+        raise CommandError(
             f"No table in database {conn.info.dbname} looks like an outbox. Name yours with --table, "
             "or have one made with `relayd setup --create-table`.",
         )
@@ -127,8 +126,7 @@ def _from_recipe(recipe: Recipe, table: Table) -> str:
 def _from_guesses(table: Table) -> str:
     if column_for("value", table.layout) is None:
         names = ", ".join(column.name for column in table.layout)
-        raise NeedsOperator(
-            "no_payload",
+        raise CommandError(
             f"None of the columns of {table.name} looks like a payload: {names}. Write its config by hand, "
             "starting from config/relayd.yaml.",
         )

@@ -9,9 +9,9 @@ from typing import Literal
 import psycopg
 
 from relayd.core.dispatch import Dispatcher
-from relayd.core.faults import ConfigError, NeedsOperator, Transient
+from relayd.core.faults import CommandError, ConfigError, Fault, Reason
 from relayd.core.lanes import Lanes, Topic, TopicFacts
-from relayd.core.letters import MISSING_TOPIC, Holds, Refusal
+from relayd.core.letters import Holds, Refusal
 from relayd.core.near_miss import suggestion
 from relayd.core.routing import Routed, Router, Unroutable
 from relayd.kafka.publisher import PARTITIONERS
@@ -91,7 +91,7 @@ class Preview:
             if isinstance(verdict, TopicFacts):
                 judge.topics[name,] = Topic(name, verdict)
                 judge.topics[name,].partitions = in_use(self.counts, name, verdict)
-            elif verdict.cause == MISSING_TOPIC:
+            elif verdict.cause == Reason.MISSING_TOPIC:
                 self.notes.append(
                     f"Topic {name} does not exist yet. Pass --partitions to see where keys would go."
                 )
@@ -120,11 +120,11 @@ class Preview:
             cluster = Cluster(kafka)
             cluster.require_reachable()
             verdicts = cluster.describe(sorted(names))
-        except (Transient, NeedsOperator) as fault:
+        except Fault as fault:
             self.notes.append(f"{fault}\nKafka was not asked, {advice}")
             return {}
         for name, verdict in verdicts.items():
-            if kafka.create_topics and isinstance(verdict, Refusal) and verdict.cause == MISSING_TOPIC:
+            if kafka.create_topics and isinstance(verdict, Refusal) and verdict.cause == Reason.MISSING_TOPIC:
                 verdicts[name] = TopicFacts(kafka.create_topics.partitions, LARGEST_REQUEST)
         return verdicts
 
@@ -137,8 +137,7 @@ class Preview:
     def _table(self, conn: Connection, name: str) -> Table:
         written, where = self.settings.outboxes[name].table or "", f"outboxes.{name}.table"
         if (table := read_table(conn, written, where=where)) is None:
-            raise NeedsOperator(
-                "no_table",
+            raise CommandError(
                 f"{where}: database {conn.info.dbname} has no table {written}. `relayd init` looks for it.",
             )
         with suppress(psycopg.errors.InsufficientPrivilege):  # a developer's role may see only the outbox
@@ -151,7 +150,7 @@ class Preview:
             try:
                 with closing(connect(postgres)) as conn:
                     return preview_rows.as_stored(conn, self._table(conn, name), objects, path)
-            except (Transient, NeedsOperator) as fault:
+            except (CommandError, Fault) as fault:
                 self.notes.append(str(fault))
         self.notes.append("With no table to consult, values are shown as the file spells them.")
         return None

@@ -17,10 +17,10 @@ from msgspec.structs import replace
 
 from relayd.core import key_history as is_
 from relayd.core import type_oids
-from relayd.core.faults import NeedsOperator
+from relayd.core.faults import CommandError, Effect, NeedsOperator, Reason
 from relayd.core.key_history import Event, Expected, History
 from relayd.core.lsn import format_lsn
-from relayd.core.mark import RECOVER, RECOVER_OR_COPY, CursorRecord
+from relayd.core.mark import CursorRecord
 from relayd.core.quantities import spell_count
 from relayd.kafka import reading
 from relayd.kafka.publisher import TransactionalPublisher
@@ -40,6 +40,7 @@ from relayd.postgres.rows import Ordered, connect_for_reading, quoted
 from relayd.postgres.schema import (
     OutboxRecord,
     SlotRecord,
+    open_gap,
     read_record,
     require_set_up,
     update_outbox,
@@ -50,18 +51,8 @@ from relayd.settings.model import Settings
 log = structlog.get_logger()
 
 FLAG = "--accept-unknown"
-_UNDER_WAY = "recovering: `relayd recover` has begun and not ended. If it is no longer running, run it again."
+_UNDER_WAY = "`relayd recover` has begun and not ended. If it is no longer running, run it again."
 _MAYBE_MISSED = is_.UNCONFIRMED | is_.UNDATED
-_RECOVERABLE = (
-    "cursor_lost",
-    "different_cluster",
-    "forked",
-    "gap",
-    "publication_changed",
-    "slot_lost",
-    "slot_moved",
-    "table_changed",
-)
 _STREAMING = 1.0  # seconds for which a relay must stream to count as sound
 
 
@@ -105,7 +96,7 @@ def _read(conn: Connection, settings: Settings) -> tuple[SlotRecord, Catalog]:
     record = read_record(conn, settings.postgres.slot)
     if record is None or not record.ready:
         raise NeedsOperator(
-            "not_set_up", f"Slot {settings.postgres.slot} was never set up. Run `relayd setup`."
+            Reason.NOT_SET_UP, f"Slot {settings.postgres.slot} was never set up. Run `relayd setup`."
         )
     return record, read_catalog(conn, settings)
 
@@ -121,8 +112,7 @@ def _take_slot(conn: Connection, holder: Holder, settings: Settings) -> bool:
         if now - unsound_at > _STREAMING:
             return False
         if now - began > settings.postgres.sender_timeout + settings.kafka.stall_timeout:
-            raise NeedsOperator(
-                "slot_in_use",
+            raise CommandError(
                 f"Postgres process {catalog.server.holder_pid} holds slot {record.slot} and does not let go. It may "
                 "be another `relayd recover`, or a relay with another config. Stop that, then run this again.",
             )
@@ -143,11 +133,11 @@ def _find_gaps(
     """Whatever would stop a relay. Returns Kafka's checkpoint, if there is a sound one."""
     faults = list(integrity.faults(settings, record, catalog))
     if (
-        faults and faults[0].reason in _RECOVERABLE
+        faults and faults[0].reason.effect is Effect.RECOVER
     ):  # it then sends a doubted partition's rows along with the rest
-        faults = [fault for fault in faults if fault.reason != integrity.UNSTREAMED_ROWS]
+        faults = [fault for fault in faults if fault.reason != Reason.UNSTREAMED_ROWS]
     for fault in faults:
-        if fault.reason not in _RECOVERABLE:
+        if fault.reason.effect is not Effect.RECOVER:
             raise fault
     cursor, identity = None, holder.identify()
     checkpoints.require_no_other_relay(identity.instance)
@@ -166,11 +156,10 @@ def _find_gaps(
         if not faults:
             resume_point(conn, record, identity, stored)
     except NeedsOperator as fault:
-        if fault.reason not in _RECOVERABLE:
+        if fault.reason.effect is not Effect.RECOVER:
             raise
         faults.append(fault)
-    found = (str(fault).partition(RECOVER)[0].partition(RECOVER_OR_COPY)[0].strip() for fault in faults)
-    report.gaps = list(dict.fromkeys(found))
+    report.gaps = list(dict.fromkeys(fault.found for fault in faults))
     return cursor
 
 
@@ -203,13 +192,13 @@ class _Run:
         mark = cursor.mark if cursor else self._record.mark
         # Unlike a lost slot, these can let a later event through.
         gaps = integrity.gaps(settings, self._record, catalog)
-        hidden = any(gap.reason in ("publication_changed", "table_changed") for gap in gaps)
+        hidden = any(gap.reason in (Reason.PUBLICATION_CHANGED, Reason.TABLE_CHANGED) for gap in gaps)
         had_events = bool(self._record.delivered_xid or (mark and mark.commit_lsn))
         for outbox in self._record.outboxes:
             config, table = settings.outboxes.get(outbox.name), catalog.tables.get(outbox.name)
             if config is None:
                 raise NeedsOperator(
-                    "outbox_missing", f"The config lacks outbox {outbox.name}. Put it back first."
+                    Reason.OUTBOX_MISSING, f"The config lacks outbox {outbox.name}. Put it back first."
                 )
             if table is None:
                 unknowns.append(
@@ -237,8 +226,7 @@ class _Run:
     def _require_known(self) -> None:
         if self._report.unknowns and not self._accept_unknown:
             reasons = "".join(f"\n  {reason}" for reason in self._report.unknowns)
-            raise NeedsOperator(
-                "unknown_loss",
+            raise CommandError(
                 f"relayd cannot know all that was missed:{reasons}\nNothing was sent, and the slot was not replaced. "
                 f"To send what can be known and give up the rest, pass {FLAG}.",
             )
@@ -252,7 +240,7 @@ class _Run:
     def run(self, checkpoints: Checkpoints, cursor: CursorRecord | None, agree: Agree) -> None:
         conn, holder, slot = self._conn, self._holder, self._record.slot
         with conn.transaction():
-            update_slot(conn, slot, gap=_UNDER_WAY)
+            open_gap(conn, slot, "recovering", _UNDER_WAY)
             epoch = take_over(conn, slot, checkpoints.newest.epoch if checkpoints.newest else 0)
         with ExitStack() as undo:
             undo.callback(self._restore_gap)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import structlog
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException, TopicPartition
 
-from relayd.core.faults import ConfigError, NeedsOperator
+from relayd.core.faults import CommandError, ConfigError, NeedsOperator, Reason
 from relayd.core.lanes import TopicFacts
 from relayd.core.near_miss import suggestion
 from relayd.kafka import reading
@@ -48,15 +48,13 @@ def repartition(
             hint = f" Of the topics that relayd has sent to, {suggestion(topic, counts)}" * (
                 bool(counts) and topic not in counts
             )
-            raise NeedsOperator(
-                "topic_unusable", f"Cannot repartition: {facts.detail.partition(';')[0]}.{hint}"
-            )
+            raise CommandError(f"Cannot repartition: {facts.detail.partition(';')[0]}.{hint}")
         change = Change(topic, partition_counts.in_use(counts, topic, facts), facts.partitions)
         if change.old_partitions == change.new_partitions:
             return change
         Checkpoints(cluster, record).require_no_other_relay(conn.instance)
         if pending := paused_by(record):
-            raise NeedsOperator("resend_open", f"Cannot repartition while {pending}. Try again afterwards.")
+            raise CommandError(f"Cannot repartition while {pending}. Try again afterwards.")
         consumers = _Consumers(cluster, change, groups)
         if not agree(change):
             return change
@@ -72,11 +70,9 @@ def _switch(
     conn: Connection, slot: str, consumers: "_Consumers", count: Count, topic: str, deadline: float
 ) -> None:
     request = secrets.token_hex(8)
-    lapsed = NeedsOperator("repartition", "The pause ran out while this command was held up. Run it again.")
+    lapsed = CommandError("The pause ran out while this command was held up. Run it again.")
     if not partition_counts.request_pause(conn, slot, request, topic):
-        raise NeedsOperator(
-            "repartition", "Another `relayd repartition` is running. Try again once it has ended."
-        )
+        raise CommandError("Another `relayd repartition` is running. Try again once it has ended.")
 
     def while_paused(obstacle: Callable[[], str | None]) -> str | None:
         if not partition_counts.extend(conn, slot, request):
@@ -106,8 +102,7 @@ def _wait(obstacle: Callable[[], str | None], deadline: float) -> None:
     logged_at = time.monotonic()
     while found := obstacle():
         if time.monotonic() > deadline:
-            raise NeedsOperator(
-                "repartition",
+            raise CommandError(
                 f"Gave up waiting, because {found}. Nothing was changed. Run it again, or raise --timeout.",
             )
         if time.monotonic() - logged_at > LOG_INTERVAL:
@@ -153,7 +148,7 @@ class _Consumers:
                 raise
             acl = self._cluster.settings.acl_command(f"--group {group}", "Describe")
             raise NeedsOperator(
-                "kafka_refused", f"relayd may not see the offsets of group {group}. Run: {acl}"
+                Reason.KAFKA_REFUSED, f"relayd may not see the offsets of group {group}. Run: {acl}"
             ) from None
         return {each.partition: each.offset for each in found if each.offset >= 0}
 

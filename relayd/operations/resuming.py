@@ -8,9 +8,9 @@ import time
 
 from msgspec.structs import replace
 
-from relayd.core.faults import NeedsOperator
+from relayd.core.faults import RECOVER, NeedsOperator, Reason
 from relayd.core.lsn import format_lsn, parse_lsn
-from relayd.core.mark import RECOVER, CursorRecord, Forked, Mark, follow, resume_from
+from relayd.core.mark import CursorRecord, Forked, Mark, follow, resume_from
 from relayd.kafka import cursor_topic
 from relayd.kafka.cursor_topic import CursorAddress, read_cursor
 from relayd.kafka.topics import Cluster
@@ -33,9 +33,10 @@ def address_of(settings: KafkaSettings, record: SlotRecord) -> CursorAddress:
 
 def cursor_lost(address: CursorAddress, record: SlotRecord) -> NeedsOperator:
     return NeedsOperator(
-        "cursor_lost",
+        Reason.CURSOR_LOST,
         f"Topic {address.topic} lacks the checkpoint of slot {record.slot}: it was deleted, or this is another Kafka "
-        f"cluster. Check kafka.bootstrap_servers and kafka.cursor_topic. {RECOVER}",
+        f"cluster. Check kafka.bootstrap_servers and kafka.cursor_topic.",
+        RECOVER,
     )
 
 
@@ -79,7 +80,7 @@ class Checkpoints:
             heard.add(newest.observed_at)
             if len(heard) > 2 and newest.instance != instance:
                 raise NeedsOperator(
-                    "original_running",
+                    Reason.ORIGINAL_RUNNING,
                     f"A relay is streaming slot {self._record.slot} from another Postgres server, of which this one "
                     f"is a copy: it keeps writing to topic {self.address.topic}. Do not recover while it runs. If "
                     "this server replaces that one, stop that relay first, and then run `relayd recover`. If it is "
@@ -157,9 +158,10 @@ def resume_point(
         limit = parse_lsn(record.created_lsn)
     if streaming and confirmed_lsn > limit:
         raise NeedsOperator(
-            "slot_moved",
+            Reason.SLOT_MOVED,
             f"Slot {record.slot} is at {format_lsn(confirmed_lsn)}, but relayd delivered only up to "
-            f"{format_lsn(limit)}: something else advanced the slot, or made it again. {RECOVER}",
+            f"{format_lsn(limit)}: something else advanced the slot, or made it again.",
+            RECOVER,
         )
     furthest = max(usable, key=lambda mark: mark.order, default=None)
     resume = resume_from(furthest, history, min(confirmed_lsn, limit), identity.flushed_lsn)

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import structlog
 
-from relayd.core.faults import ConfigError, NeedsOperator
+from relayd.core.faults import CommandError, ConfigError, NeedsOperator, Reason
 from relayd.postgres import emit_function, partitions, provision
 from relayd.postgres.catalog import read_catalog, read_table
 from relayd.postgres.connection import connect
@@ -77,7 +77,7 @@ def trust_partitions(settings: Settings, names: Collection[str]) -> list[str]:
     with closing(connect(settings.postgres)) as conn, conn.transaction():
         if (found_format := require_set_up(conn, slot).format) < VERSION:
             raise NeedsOperator(
-                "schema_version",
+                Reason.SCHEMA_VERSION,
                 f"Schema relayd has format {found_format}. Run this with the relays' version of relayd, or after a "
                 "relay of this version has taken over.",
             )
@@ -118,8 +118,7 @@ def set_up(settings: Settings, *, create_table: bool, adopt: bool, forget: Colle
                 if (record := read_record(conn, slot)) and record.ready:
                     if not forget and {o.name for o in record.outboxes} == settings.outboxes.keys():
                         return record
-                    raise NeedsOperator(
-                        "slot_in_use",
+                    raise CommandError(
                         f"A running relay holds slot {slot}, and only the holder changes it. "
                         + (
                             "Stop the relays, then run this again."

@@ -13,7 +13,7 @@ from typing import IO, Any, Generic, TypeVar
 
 import msgspec
 
-from relayd.core.faults import NeedsOperator
+from relayd.core.faults import CommandError
 from relayd.core.key_history import Run
 
 T = TypeVar("T")
@@ -40,8 +40,7 @@ def _needing_room() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise NeedsOperator(
-            "scratch_space",
+        raise CommandError(
             f"Cannot write a temporary file: {error.strerror}. Comparing takes about 300 bytes for each event, "
             "and up to 1.5 KB where there is damage. Set TMPDIR to a directory with that much room.",
         ) from None

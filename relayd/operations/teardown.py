@@ -11,7 +11,7 @@ import psycopg
 from confluent_kafka import KafkaException
 from psycopg import sql
 
-from relayd.core.faults import NeedsOperator, Transient
+from relayd.core.faults import CommandError, Fault, NeedsOperator, Reason, Transient
 from relayd.kafka.inspection import reach
 from relayd.kafka.topics import TIMEOUT, Cluster
 from relayd.operations.resuming import Checkpoints, address_of
@@ -19,10 +19,10 @@ from relayd.postgres import emit_function, integrity
 from relayd.postgres.catalog import lock_key, read_catalog, read_slot
 from relayd.postgres.connection import Connection, describe
 from relayd.postgres.migrations import own_tables
-from relayd.postgres.schema import SlotRecord, lock_schema, read_record, update_slot
+from relayd.postgres.schema import SlotRecord, lock_schema, open_gap, read_record
 from relayd.settings.model import Settings
 
-BEGUN = "teardown: A teardown of this slot was begun. Run `relayd teardown` again to finish it."
+BEGUN = "A teardown of this slot was begun. Run `relayd teardown` again to finish it."
 
 # An Insert frame starts with its table's oid. A Message frame has a flag, a position and then its prefix.
 _PEEK = """
@@ -64,20 +64,19 @@ class Teardown:
         name = self._record.slot
         free = self._conn.one("SELECT pg_try_advisory_lock(%s, %s)", lock_key(name))[0]
         if not free or ((slot := read_slot(self._conn, name)) and slot.active_pid):
-            raise NeedsOperator(
-                "slot_in_use",
+            raise CommandError(
                 f"Slot {name} is in use. Stop every relay, standbys too, then run this again. "
                 "`relayd status` shows where the active one is.",
             )
         if slot and not slot.here:
             raise NeedsOperator(
-                "slot_unusable", f"Slot {name} now belongs to another database, so it is not relayd's."
+                Reason.SLOT_UNUSABLE, f"Slot {name} now belongs to another database, so it is not relayd's."
             )
 
     def undelivered(self) -> list[str]:
         """What would be lost, or might be. Call after `seize`."""
         record = read_record(self._conn, self._record.slot)
-        if record is None or record.gap == BEGUN or not record.ready:
+        if record is None or (record.open_gap and record.open_gap.found == BEGUN) or not record.ready:
             return []
         losses = []
         if letters := self._conn.one(
@@ -117,7 +116,7 @@ class Teardown:
         """Returns what was removed. Call after `seize`."""
         conn, name, removed = self._conn, self._record.slot, []
         with conn.transaction():  # a role that may not drop slots fails here, and leaves no mark
-            update_slot(conn, name, gap=BEGUN)
+            open_gap(conn, name, "teardown", BEGUN)
             if read_slot(conn, name):
                 conn.execute("SELECT pg_drop_replication_slot(%s)", [name])
                 removed.append(f"slot {name}")
@@ -158,10 +157,10 @@ class Teardown:
             return None
         try:
             if not kafka.bootstrap_servers:
-                raise Transient("kafka", "kafka.bootstrap_servers is not set")
+                raise Transient(Reason.KAFKA, "kafka.bootstrap_servers is not set")
             cluster = reach(kafka)
             checkpoints = Checkpoints(cluster, self._record)
-        except (NeedsOperator, Transient, KafkaException) as fault:
+        except (Fault, KafkaException) as fault:
             if self._record.has_checkpoint and self._record.system_id == self._conn.system_id:
                 self._topic_stays(str(fault))
             return None
@@ -236,7 +235,7 @@ def find(conn: Connection, settings: Settings) -> Teardown | None:
         return Teardown(conn, settings, record)
     if read_slot(conn, name):
         raise NeedsOperator(
-            "slot_unknown",
+            Reason.SLOT_UNKNOWN,
             f"Slot {name} exists, but database {conn.info.dbname} has no record of it, so it may be another "
             f"program's. If you are sure that it is not: `SELECT pg_drop_replication_slot('{name}');`",
         )

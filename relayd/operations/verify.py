@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 from relayd.core import key_history as is_
-from relayd.core.faults import ConfigError, NeedsOperator
+from relayd.core.faults import CommandError, ConfigError, NeedsOperator, Reason
 from relayd.core.key_history import Event, History, Run
 from relayd.core.topic_names import topic_fault
 from relayd.operations.choice import Choice
@@ -68,17 +68,16 @@ def _look(settings: Settings, choice: Choice, *, sending: bool) -> Iterator[_Loo
         if record.resend:
             raise resends.busy(slot)
         if backfilling := [outbox.name for outbox in record.outboxes if outbox.backfill]:
-            raise NeedsOperator(
-                "backfilling",
+            raise CommandError(
                 f"Outbox {backfilling[0]} has not finished its backfill. Let `relayd run` do that first.",
             )
         if unjoined := settings.outboxes.keys() - {outbox.name for outbox in record.outboxes}:
             raise NeedsOperator(
-                "not_set_up",
+                Reason.NOT_SET_UP,
                 f"No relay has run with an outbox called {min(unjoined)} yet. Use the relay's config.",
             )
         fault = next(integrity.faults(settings, record, catalog), None)
-        if fault and fault.reason == integrity.UNSTREAMED_ROWS:  # the slot is sound, and a repair is the fix
+        if fault and fault.reason == Reason.UNSTREAMED_ROWS:  # the slot is sound, and a repair is the fix
             report.notes.append(f"The relay is halted. {fault}")
             fault = None
         if fault and (sending or None in catalog.tables.values()):
@@ -118,9 +117,7 @@ def _check_routes(survey: Survey, report: Report, *, sending: bool) -> None:
         if not expectation.routes_in_use:
             found = f"This config maps outbox {name} differently from the relay that last ran"
             if sending:
-                raise NeedsOperator(
-                    "routes_differ", f"{found}. Use its config, or have it load this one first."
-                )
+                raise CommandError(f"{found}. Use its config, or have it load this one first.")
             report.notes.append(f"{found}; events that the two would send differently are not checked.")
 
 
@@ -181,7 +178,7 @@ def replay(settings: Settings, choice: Choice, to_topic: str | None, agree: Agre
         _count_rows(look.survey, report)
         choice.require_ids_found()
         if not report.rows:
-            raise NeedsOperator("no_match", "No row matches. Nothing was sent.")
+            raise CommandError("No row matches. Nothing was sent.")
         if not report.obstructed_keys:
             look.submit("replay", agree)
     return report

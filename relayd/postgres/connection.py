@@ -11,7 +11,7 @@ from psycopg.abc import RV, PQGen
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import TupleRow
 
-from relayd.core.faults import NeedsOperator, Transient
+from relayd.core.faults import Fault, NeedsOperator, Reason, Transient
 from relayd.settings.model import PostgresSettings
 
 # Each applies unless the DSN or libpq's own variable says otherwise.
@@ -68,7 +68,9 @@ class Connection(psycopg.Connection[TupleRow]):
             return super().wait(gen, interval, timeout or self.patience)
         except psycopg.errors._WaitTimeout:
             self.close()
-            raise Transient("postgres_stalled", f"Postgres gave no answer in {self.patience:g} s.") from None
+            raise Transient(
+                Reason.POSTGRES_STALLED, f"Postgres gave no answer in {self.patience:g} s."
+            ) from None
 
     def one(self, query: Any, params: Any = None) -> TupleRow:
         """The row of a query that always has one."""
@@ -120,9 +122,11 @@ def connect(
         for pattern, fix in _REFUSALS.items():
             if re.search(pattern, found):
                 fix = fix.format(role=_quoted(params, "user"), database=_quoted(params, "dbname"))
-                raise NeedsOperator("postgres_refused", f"Postgres refused relayd: {found}. {fix}") from None
+                raise NeedsOperator(
+                    Reason.POSTGRES_REFUSED, f"Postgres refused relayd: {found}. {fix}"
+                ) from None
         fault = ServerFull if re.search(_FULL, found) else Transient
-        raise fault("postgres", f"Cannot reach Postgres at postgres.dsn: {found}") from None
+        raise fault(Reason.POSTGRES, f"Cannot reach Postgres at postgres.dsn: {found}") from None
     conn.patience = settings.sender_timeout
     conn.configure(_SESSION)
     conn.patience = patience
@@ -144,10 +148,10 @@ def describe(error: psycopg.Error) -> str:
     return error.diag.message_primary or " ".join(str(error).split())
 
 
-def classify(error: psycopg.Error) -> NeedsOperator | Transient:
+def classify(error: psycopg.Error) -> Fault:
     """Connection trouble, shutdowns, conflicts and busy objects pass by themselves. Nothing else does."""
     state = error.sqlstate
     if state is None or state.startswith(("08", "25", "40", "57", "53300", "55006", "55P03")):
-        return Transient("postgres", f"Postgres: {describe(error)}")
+        return Transient(Reason.POSTGRES, f"Postgres: {describe(error)}")
     hint = f" {error.diag.message_hint}" if error.diag.message_hint else " Run `relayd check` to see the fix."
-    return NeedsOperator("postgres_error", f"Postgres reported {state}: {describe(error)}.{hint}")
+    return NeedsOperator(Reason.POSTGRES_ERROR, f"Postgres reported {state}: {describe(error)}.{hint}")

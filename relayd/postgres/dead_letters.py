@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import msgspec
 
-from relayd.core.faults import Transient
+from relayd.core.faults import Effect, Reason, Transient
 from relayd.core.layout import Layout
-from relayd.core.letters import SELF_CLEARING, Action, Changes, Holds, Letter, Refusal
+from relayd.core.letters import Action, Changes, Holds, Letter, Refusal
 from relayd.core.mark import CursorRecord, Mark
 from relayd.core.release import Page
 from relayd.postgres.catalog import lock_key
@@ -132,7 +132,7 @@ class Store:
                 [self._slot, self._epoch],
             )
             if not mine.rowcount:
-                raise Transient("deposed", "Another relay has taken over the slot.")
+                raise Transient(Reason.DEPOSED, "Another relay has taken over the slot.")
             yield
 
     def write(self, conn: Connection, change: Callable[[Connection, str], T]) -> T:
@@ -246,7 +246,9 @@ class Store:
         deadline = time.monotonic() + 5
         while (state := conn.one(behind, {"lsn": lsn}))[1]:
             if time.monotonic() > deadline:
-                raise Transient("postgres", "A standby in synchronized_standby_slots does not have them yet.")
+                raise Transient(
+                    Reason.POSTGRES, "A standby in synchronized_standby_slots does not have them yet."
+                )
             time.sleep(0.005)
         return int(state[0])
 
@@ -265,7 +267,7 @@ class Store:
                     "last": last,
                     "all": everything,
                     "now": int(time.time() * 1000),
-                    "clearing": list(SELF_CLEARING),
+                    "clearing": [reason for reason in Reason if reason.effect is Effect.HOLD_TOPIC],
                     "refused": list(refused),
                     "limit": PAGE_EVENTS,
                 },
@@ -301,7 +303,7 @@ class Store:
                     layout=decode_layout(layout),
                     row=row,
                     key=key,
-                    waits={copy[1]: Refusal(*copy[2:5]) for copy in copies},
+                    waits={copy[1]: Refusal(Reason(copy[2]), *copy[3:5]) for copy in copies},
                     done=done,
                     attempts=attempts,
                     committed_at=committed.timestamp(),

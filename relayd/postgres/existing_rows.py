@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from operator import itemgetter
 
-from relayd.core.faults import Transient
+from relayd.core.faults import Reason, Transient
 from relayd.core.layout import Layout, Row
 from relayd.core.lsn import format_lsn
 from relayd.core.progress import Digests, Progress
@@ -45,7 +45,7 @@ def existing_rows(
         cutter.close()
         table = read_table(conn, config.table or "")
         if table is None or table.oid != outbox.table_oid:
-            raise Transient("postgres", f"Table {outbox.source} changed just now.")
+            raise Transient(Reason.POSTGRES, f"Table {outbox.source} changed just now.")
         lock(conn, table)
         ordered = Ordered.of(conn, outbox.name, config, table, needed=True)
         identity = identity_columns(conn, table, config)

@@ -9,16 +9,13 @@ import shlex
 from collections.abc import Iterator
 
 from relayd.core import type_oids
-from relayd.core.faults import ConfigError, NeedsOperator
+from relayd.core.faults import RECOVER, RECOVER_OR_COPY, ConfigError, NeedsOperator, Reason
 from relayd.core.layout import Column
-from relayd.core.mark import RECOVER, RECOVER_OR_COPY
 from relayd.postgres import partitions
 from relayd.postgres.catalog import Catalog, Table
 from relayd.postgres.connection import stream_name
 from relayd.postgres.schema import OutboxRecord, SlotRecord
 from relayd.settings.model import Settings
-
-UNSTREAMED_ROWS = "unstreamed_rows"
 
 # Column names that tell whether applications change a value after the insert. The first pattern wins.
 _NAMES_A_STATE = re.compile(
@@ -43,9 +40,10 @@ def faults(settings: Settings, record: SlotRecord | None, catalog: Catalog) -> I
     for outbox in record.outboxes if record else ():
         if outbox.table_oid and outbox.membership is None:
             yield NeedsOperator(
-                "table_changed",
+                Reason.TABLE_CHANGED,
                 f"For a time, rows written to {outbox.source} could not reach the stream: another table had its "
-                f"name, or it had an unlogged partition or an inheriting table. {RECOVER}",
+                f"name, or it had an unlogged partition or an inheriting table.",
+                RECOVER,
             )
     if record:  # last, so that the commands which settle this fault can tell that there is no other
         yield from unstreamed_rows(record, catalog)
@@ -56,7 +54,7 @@ def unstreamed_rows(record: SlotRecord, catalog: Catalog) -> Iterator[NeedsOpera
         table = catalog.tables.get(outbox.name)
         if table and (names := sorted(leaf.name for leaf in partitions.doubted(outbox, table).values())):
             yield NeedsOperator(
-                UNSTREAMED_ROWS,
+                Reason.UNSTREAMED_ROWS,
                 f"{', '.join(names)} may hold rows of outbox {outbox.name} that never passed through the WAL: it was "
                 "attached with rows in it, or rewritten by ALTER TABLE, as SET LOGGED does. Unless they are not "
                 "wanted, send those that Kafka lacks with `relayd verify --repair`. "
@@ -72,9 +70,10 @@ def other_cluster(record: SlotRecord, system_id: str | None) -> NeedsOperator | 
     if system_id in (None, record.system_id):
         return None
     return NeedsOperator(
-        "different_cluster",
+        Reason.DIFFERENT_CLUSTER,
         f"Slot {record.slot} was set up on the cluster with system id {record.system_id}, and this is "
-        f"{system_id}: the database was restored, copied or upgraded. {RECOVER_OR_COPY}",
+        f"{system_id}: the database was restored, copied or upgraded.",
+        RECOVER_OR_COPY,
     )
 
 
@@ -93,14 +92,14 @@ def server_faults(settings: Settings, catalog: Catalog) -> Iterator[NeedsOperato
     server, slot, name = catalog.server, catalog.slot, settings.postgres.slot
     if server.wal_level != "logical":
         yield NeedsOperator(
-            "wal_level",
+            Reason.WAL_LEVEL,
             f"Postgres has wal_level = {server.wal_level}, and relayd needs logical. "
             "Run `ALTER SYSTEM SET wal_level = logical;` and restart Postgres.",
         )
     standbys = re.findall(r'"((?:[^"]|"")*)"|(\*)', server.synchronous_standby_names.lower())
     if {"*", stream_name(name)} & {quoted or star for quoted, star in standbys}:
         yield NeedsOperator(
-            "synchronous_standby",
+            Reason.SYNCHRONOUS_STANDBY,
             f"synchronous_standby_names is {server.synchronous_standby_names!r}, which matches relayd: commits "
             "would wait for Kafka, and relayd would count in place of a real replica. List the real standbys "
             "by name: `ALTER SYSTEM SET synchronous_standby_names = 'name'; SELECT pg_reload_conf();`",
@@ -110,7 +109,7 @@ def server_faults(settings: Settings, catalog: Catalog) -> Iterator[NeedsOperato
             "belongs to another database" if slot.plugin and not slot.here else f"has plugin {slot.plugin}"
         )
         yield NeedsOperator(
-            "slot_unusable",
+            Reason.SLOT_UNUSABLE,
             f"Slot {name} {'decodes two-phase commits' if slot.two_phase else found}. relayd needs a plain "
             "pgoutput slot of this database. Set postgres.slot to another name.",
         )
@@ -119,9 +118,8 @@ def server_faults(settings: Settings, catalog: Catalog) -> Iterator[NeedsOperato
 def gaps(settings: Settings, record: SlotRecord, catalog: Catalog) -> Iterator[NeedsOperator]:
     """Signs that events may have been missed since set-up."""
     slot, publication = catalog.slot, catalog.publication
-    if record.gap:
-        reason, _, message = record.gap.partition(": ")
-        yield NeedsOperator("forked" if reason == "forked" else "gap", message)
+    if record.open_gap:
+        yield record.open_gap
     if fault := other_cluster(record, catalog.server.system_id):
         yield fault
         return
@@ -129,11 +127,11 @@ def gaps(settings: Settings, record: SlotRecord, catalog: Catalog) -> Iterator[N
         found = f"was invalidated ({slot.invalid})" if slot else "existed, and is now missing"
         fix = RECOVER if slot else RECOVER_OR_COPY
         yield NeedsOperator(
-            "slot_lost", f"Slot {record.slot} {found}. A new slot would skip the events since then. {fix}"
+            Reason.SLOT_LOST, f"Slot {record.slot} {found}. A new slot would skip the events since then.", fix
         )
     if record.publication != settings.postgres.publication:
         yield NeedsOperator(
-            "publication_changed",
+            Reason.PUBLICATION_CHANGED,
             f"postgres.publication is {settings.postgres.publication!r}, but slot {record.slot} was set up with "
             f"{record.publication!r}, and its backlog can be read only through that. Set it back.",
         )
@@ -141,17 +139,19 @@ def gaps(settings: Settings, record: SlotRecord, catalog: Catalog) -> Iterator[N
     if publication is None or publication.oid != record.publication_oid:
         found = "was dropped and made again" if publication else "was dropped or renamed"
         yield NeedsOperator(
-            "publication_changed",
-            f"Publication {record.publication} {found}, so Postgres leaves events out of the stream. {RECOVER}",
+            Reason.PUBLICATION_CHANGED,
+            f"Publication {record.publication} {found}, so Postgres leaves events out of the stream.",
+            RECOVER,
         )
         return
     # A change of owner also changes the row, and loses nothing.
     altered = publication.xmin != record.publication_xmin and publication.owner == record.publication_owner
     if altered or not publication.inserts:
         yield NeedsOperator(
-            "publication_changed",
+            Reason.PUBLICATION_CHANGED,
             f"The options of publication {record.publication} were altered, so inserts may have been left out "
-            f"of the stream. {RECOVER}",
+            f"of the stream.",
+            RECOVER,
         )
     names = match_outboxes(settings, record, catalog)
     for outbox in record.outboxes:
@@ -164,7 +164,7 @@ def _outbox_gaps(
     forget = f"`relayd setup --forget {outbox.name}`"
     if name is None:
         yield NeedsOperator(
-            "outbox_missing",
+            Reason.OUTBOX_MISSING,
             f"Outbox {outbox.name} ({outbox.source}) is recorded for this slot, but the config lacks it, and "
             f"streaming would pass over its events. Put it back under `outboxes`, or give it up with {forget}.",
         )
@@ -172,16 +172,18 @@ def _outbox_gaps(
     table, config = catalog.tables.get(name), settings.outboxes[name]
     if (table.oid if table else None) != outbox.table_oid or config.messages not in (None, outbox.source):
         yield NeedsOperator(
-            "table_changed",
+            Reason.TABLE_CHANGED,
             f"Outbox {name} was set up on {outbox.source}, and {config.table or config.messages} is not that "
             f"source: it was dropped, renamed, swapped or made again. If it was only renamed, put its new name "
-            f"in outboxes.{name}.table. If not, events may be missing. {RECOVER} Or start afresh with {forget}.",
+            f"in outboxes.{name}.table. If not, events may be missing.",
+            f"{RECOVER} Or start afresh with {forget}.",
         )
     elif table and outbox.membership not in (None, table.membership):
         yield NeedsOperator(
-            "table_changed",
+            Reason.TABLE_CHANGED,
             f"Table {table.name} {'was out of' if table.membership else 'has left'} publication "
-            f"{settings.postgres.publication}, so inserts may have been left out of the stream. {RECOVER}",
+            f"{settings.postgres.publication}, so inserts may have been left out of the stream.",
+            RECOVER,
         )
 
 
@@ -204,7 +206,7 @@ def match_outboxes(settings: Settings, record: SlotRecord, catalog: Catalog) -> 
 def table_faults(settings: Settings, name: str, table: Table | None) -> Iterator[NeedsOperator]:
     if table is None:
         yield NeedsOperator(
-            "table_missing",
+            Reason.TABLE_MISSING,
             f"outboxes.{name}.table: there is no table {settings.outboxes[name].table}. Spell it as SQL does "
             "(mixed case needs quotes: 'public.\"OutboxMessages\"'), or make it with `relayd setup --create-table`.",
         )
@@ -221,13 +223,13 @@ def table_faults(settings: Settings, name: str, table: Table | None) -> Iterator
     }
     for flaw, found in flaws.items():
         if found:
-            yield NeedsOperator("table_unusable", f"outboxes.{name}.table: {table.name} {flaw}.")
+            yield NeedsOperator(Reason.TABLE_UNUSABLE, f"outboxes.{name}.table: {table.name} {flaw}.")
     new_rows = settings.outboxes[name].new_rows or {}
     for column in table.layout if new_rows != "all" else ():
         if column.name in table.partitioned_by and column.name not in new_rows and _may_be_updated(column):
             example = "false" if column.type_oid == type_oids.BOOL else "VALUE" if column.not_null else "null"
             yield NeedsOperator(
-                "moving_rows",
+                Reason.MOVING_ROWS,
                 f"outboxes.{name}: {table.name} is partitioned by {column.name}, which applications may update. "
                 "Postgres logs a row that changes partition as an insert, so its event would be sent again. Say what "
                 f"a new row has, as in `new_rows: {{{column.name}: {example}}}`; or write `new_rows: all` if the "

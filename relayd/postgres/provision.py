@@ -15,7 +15,7 @@ import psycopg
 import structlog
 from psycopg import sql
 
-from relayd.core.faults import ConfigError, NeedsOperator
+from relayd.core.faults import CommandError, ConfigError, NeedsOperator, Reason
 from relayd.core.lsn import format_lsn
 from relayd.postgres import migrations, partitions, schema, skipped
 from relayd.postgres.catalog import Catalog, Table, read_catalog
@@ -82,20 +82,22 @@ def require_adoption_settled(settings: Settings, catalog: Catalog, adopt: bool) 
     slot, publication = settings.postgres.slot, settings.postgres.publication
     if catalog.slot and not adopt:
         raise NeedsOperator(
-            "slot_unknown",
+            Reason.SLOT_UNKNOWN,
             f"Slot {slot} exists, but relayd has no record of it, so it may be another program's. To take it "
             "over, stop that program and run `relayd setup --adopt`. Otherwise set postgres.slot to another name.",
         )
     if adopt and not (catalog.slot and catalog.publication):
         missing = f"publication {publication}" if catalog.slot else f"slot {slot}"
         raise NeedsOperator(
-            "slot_unknown",
+            Reason.SLOT_UNKNOWN,
             f"There is no {missing} to adopt. Set postgres.slot and postgres.publication to the ones that the "
             "other program used.",
         )
     if catalog.slot and (catalog.slot.active_pid or catalog.slot.invalid):
         found = "is invalid" if catalog.slot.invalid else f"is in use by process {catalog.slot.active_pid}"
-        raise NeedsOperator("slot_unknown", f"Slot {slot} {found}. Only a valid, idle slot can be adopted.")
+        raise NeedsOperator(
+            Reason.SLOT_UNKNOWN, f"Slot {slot} {found}. Only a valid, idle slot can be adopted."
+        )
 
 
 def _follow_changes(conn: Connection, settings: Settings, record: SlotRecord, catalog: Catalog) -> None:
@@ -245,7 +247,7 @@ def judge_rows(
                 continue
             found = f"may already have rows; relayd cannot look ({describe(error)})"
         raise NeedsOperator(
-            "existing_rows",
+            Reason.EXISTING_ROWS,
             f"Table {table.name} {found}. The stream starts after them, so say what should become of them. Set "
             f"outboxes.{name}.existing_rows to `skip` if they were sent already, to `publish` to send them all "
             "first, or to `{where: SQL}` to send those that match.",
@@ -279,7 +281,7 @@ def needs_of(conn: Connection, settings: Settings, catalog: Catalog) -> Needs:
         needs.objects.append(f"CREATE PUBLICATION {publication} WITH ({options})")
     elif not catalog.publication.inserts:
         raise NeedsOperator(
-            "publication_changed",
+            Reason.PUBLICATION_CHANGED,
             f"Publication {publication} does not publish inserts. Set postgres.publication to another name.",
         )
     elif not catalog.publication.via_root and any(t and t.kind == "p" for t in catalog.tables.values()):
@@ -320,7 +322,7 @@ def run_or_explain(conn: Connection, statements: list[str], for_dba: list[str] |
     except psycopg.errors.InsufficientPrivilege as error:
         script = "".join(f"\n{statement};" for statement in for_dba or statements)
         raise NeedsOperator(
-            "privileges",
+            Reason.PRIVILEGES,
             f"This role may not do the set-up ({describe(error)}). "
             f"Have a DBA run this in database {conn.info.dbname}, then try again:\n{script}",
         ) from None
@@ -342,8 +344,7 @@ def forget(conn: Connection, settings: Settings, names: Collection[str]) -> None
                 "SELECT count(*) FROM relayd.dead_letters WHERE slot = %s AND outbox = %s", where
             )
             if letters and name not in settings.outboxes:
-                raise NeedsOperator(
-                    "dead_letters",
+                raise CommandError(
                     f"Outbox {name} still has {letters} dead letters. With it in the config, retry or discard "
                     "them through `relayd dead-letters`; then forget it.",
                 )

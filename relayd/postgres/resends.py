@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 import psycopg
 
-from relayd.core.faults import NeedsOperator
+from relayd.core.faults import CommandError, NeedsOperator, Reason
 from relayd.core.layout import Layout, Row
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection
@@ -48,9 +48,8 @@ def last_request(conn: Connection, slot: str) -> int:
     return int(conn.one("SELECT coalesce(max(id), 0) FROM relayd.resends WHERE slot = %s", [slot])[0])
 
 
-def busy(slot: str) -> NeedsOperator:
-    return NeedsOperator(
-        "resend_open",
+def busy(slot: str) -> CommandError:
+    return CommandError(
         f"Another replay, repair or recovery is sending for slot {slot}. Try again once it has ended. If no relay "
         "is running, start one, or finish it with `relayd recover`.",
     )
@@ -122,7 +121,7 @@ def read_request(conn: Connection, request: int) -> Request:
     row = conn.execute("SELECT to_jsonb(r)::text FROM relayd.resends r WHERE id = %s", [request]).fetchone()
     if row is None:
         raise NeedsOperator(
-            "not_set_up", f"Request {request} is gone from relayd.resends: the slot was torn down."
+            Reason.NOT_SET_UP, f"Request {request} is gone from relayd.resends: the slot was torn down."
         )
     return msgspec.json.decode(row[0], type=Request)
 

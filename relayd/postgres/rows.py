@@ -9,7 +9,7 @@ from psycopg import generators, pq, sql
 from psycopg.adapt import Transformer
 
 from relayd.core import type_oids
-from relayd.core.faults import ConfigError, Transient
+from relayd.core.faults import ConfigError, Reason, Transient
 from relayd.core.layout import Row
 from relayd.core.near_miss import suggestion
 from relayd.postgres.catalog import Table
@@ -77,7 +77,7 @@ def lock(conn: Connection, table: Table) -> None:
         "SELECT FROM pg_class WHERE oid = ANY (%s::oid[]) AND relfilenode <> pg_relation_filenode(oid)"
     )
     if conn.execute(rewritten, [[table.oid, *table.descendants]]).rowcount:
-        raise Transient("postgres", f"Table {table.name} was rewritten just now. Try again.")
+        raise Transient(Reason.POSTGRES, f"Table {table.name} was rewritten just now. Try again.")
 
 
 def quoted(name: str) -> str:

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from psycopg import sql
 
-from relayd.core.faults import NeedsOperator
+from relayd.core.faults import RECOVER_OR_COPY, NeedsOperator, Reason
 from relayd.core.mark import Mark
 from relayd.postgres.catalog import Leaf
 from relayd.postgres.connection import Connection
@@ -82,6 +82,14 @@ class SlotRecord(msgspec.Struct, frozen=True):
         return self.cursor_epoch > 0 or self.delivery == "exactly_once"
 
     @property
+    def open_gap(self) -> NeedsOperator | None:
+        """The column holds a kind, a colon and a message."""
+        kind, _, message = (self.gap or "").partition(": ")
+        if kind == "forked":
+            return NeedsOperator(Reason.FORKED, message, RECOVER_OR_COPY)
+        return NeedsOperator(Reason.GAP, message) if kind else None
+
+    @property
     def open_repartition(self) -> Repartition | None:
         return self.repartition if self.repartition and self.repartition.until > self.read_at else None
 
@@ -104,7 +112,7 @@ def schema_state(conn: Connection) -> SchemaState:
     version = conn.one("SELECT max(version) FROM relayd.format")[0] if has_tables else 0
     if version > VERSION:
         raise NeedsOperator(
-            "schema_version",
+            Reason.SCHEMA_VERSION,
             f"Schema relayd has format {version}, and this relayd reads up to format {VERSION}. Upgrade relayd.",
         )
     return SchemaState(has_schema, version)
@@ -127,7 +135,7 @@ def read_record(conn: Connection, slot: str) -> SlotRecord | None:
 def require_set_up(conn: Connection, slot: str) -> SlotRecord:
     if (record := read_record(conn, slot)) is None:
         raise NeedsOperator(
-            "not_set_up",
+            Reason.NOT_SET_UP,
             f"Database {conn.info.dbname} has no record of slot {slot}. Check postgres.dsn and postgres.slot, "
             "or run `relayd setup`.",
         )
@@ -157,6 +165,13 @@ def update_outbox(conn: Connection, slot: str, name: str, **values: Any) -> None
         sql.SQL("UPDATE relayd.outboxes SET {} WHERE slot = %s AND name = %s").format(_assignments(values)),
         [*values.values(), slot, name],
     )
+
+
+def open_gap(
+    conn: Connection, slot: str, kind: Literal["forked", "recovering", "teardown"], message: str
+) -> None:
+    """From now on no relay streams, until `relayd recover` has run."""
+    update_slot(conn, slot, gap=f"{kind}: {message}")
 
 
 def note_halt(conn: Connection, slot: str, fault: NeedsOperator | None) -> None:

@@ -10,8 +10,7 @@ import psycopg
 import structlog
 from psycopg import pq, sql
 
-from relayd.core.faults import NeedsOperator, Transient
-from relayd.core.mark import RECOVER
+from relayd.core.faults import RECOVER, NeedsOperator, Reason, Transient
 from relayd.core.pacing import GULP
 from relayd.core.pgoutput import status_update
 from relayd.postgres.holder import Holder
@@ -70,7 +69,7 @@ class Stream:
                 break
             refills += 1
         if self._warning:
-            raise NeedsOperator("publication_changed", f"Postgres warned: {self._warning}. {RECOVER}")
+            raise NeedsOperator(Reason.PUBLICATION_CHANGED, f"Postgres warned: {self._warning}.", RECOVER)
         if self._over and not frames:
             raise _ended(self._result(1))
         if self._lost and not frames:
@@ -117,7 +116,7 @@ class Stream:
         self._pgconn.flush()
         while self._pgconn.is_busy():
             if not self._readable.poll(max(deadline - time.monotonic(), 0) * 1000):
-                raise Transient("postgres_stalled", f"Postgres gave no answer in {timeout:g} s.")
+                raise Transient(Reason.POSTGRES_STALLED, f"Postgres gave no answer in {timeout:g} s.")
             self._pgconn.consume_input()
         return self._pgconn.get_result()
 
@@ -133,11 +132,11 @@ class Stream:
 
 def _ended(result: pq.abc.PGresult | None) -> Exception:
     if result is None or result.status != pq.ExecStatus.FATAL_ERROR:
-        return Transient("postgres", "Postgres ended the stream, as it does when it shuts down.")
+        return Transient(Reason.POSTGRES, "Postgres ended the stream, as it does when it shuts down.")
     error = psycopg.errors.error_from_result(result)
     if error.diag.source_function == "get_publication_oid":  # the message may be in any language
-        return NeedsOperator("publication_changed", f"Postgres: {error.diag.message_primary}. {RECOVER}")
+        return NeedsOperator(Reason.PUBLICATION_CHANGED, f"Postgres: {error.diag.message_primary}.", RECOVER)
     if isinstance(error, psycopg.errors.UndefinedObject | psycopg.errors.ObjectNotInPrerequisiteState):
         # The slot went, or was invalidated, since the catalog was read. The next reading names the fault.
-        return Transient("postgres", f"Postgres: {error.diag.message_primary}")
+        return Transient(Reason.POSTGRES, f"Postgres: {error.diag.message_primary}")
     return error

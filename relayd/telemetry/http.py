@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
-from relayd.core.faults import NeedsOperator
+from relayd.core.faults import NeedsOperator, Reason
 from relayd.telemetry.metrics import Metrics
 
 Probe: TypeAlias = Callable[[], str | None]  # what is wrong, if anything
@@ -41,7 +41,7 @@ class HttpServer(ThreadingTCPServer):
             super().__init__((host.strip("[]"), int(port)), _Handler)
         except OSError as error:
             raise NeedsOperator(
-                "listen",
+                Reason.LISTEN,
                 f"http.listen: cannot listen on {listen} ({error.strerror}). Choose another address.",
             ) from None
         threading.Thread(target=self.serve_forever, args=(3600,), name="http", daemon=True).start()

@@ -9,6 +9,8 @@ from importlib.metadata import version
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from relayd.core.faults import Effect, Reason
+
 VERSION = version("relayd")
 
 HELP = {
@@ -43,18 +45,7 @@ MAX_TOPIC_LABELS = 1000
 OTHER_TOPICS = "(other)"  # no topic can have this name
 
 # Present from the start, so that `increase` sees the first error of each kind.
-ERROR_KINDS = (
-    "deposed",
-    "halt",
-    "kafka",
-    "kafka_fenced",
-    "kafka_stalled",
-    "paused",
-    "postgres",
-    "postgres_stalled",
-    "prune",
-    "reload",
-)
+ERROR_KINDS = ("halt", *(reason for reason in Reason if reason.effect is Effect.RETRY))
 
 
 class Metrics(Collector):

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import pytest
 
 from relayd.core.dispatch import UnknownTopics
+from relayd.core.faults import Reason
 from relayd.core.lanes import Topic, TopicFacts
-from relayd.core.letters import MISSING_TOPIC, Action, Holds, Refusal
+from relayd.core.letters import Action, Holds, Refusal
 from relayd.core.mark import resume_from
 from relayd.core.release import Page, Release
 from tests.core import frames
@@ -113,7 +114,7 @@ class World:
     def learn(self, names):
         for name in names:
             if name in self.missing:
-                self.dispatcher.refused[name] = Refusal(MISSING_TOPIC, "")
+                self.dispatcher.refused[name] = Refusal(Reason.MISSING_TOPIC, "")
             elif (name,) not in self.dispatcher.topics:
                 self.dispatcher.refused.pop(name, None)
                 self.dispatcher.topics[name,] = Topic(name, TopicFacts(2, 1000))

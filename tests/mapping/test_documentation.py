@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator
 from pydantic import TypeAdapter
 
 from dev.config_schema import PATH, config_schema
-from relayd.core.unroutable import Cause
+from relayd.core.faults import Effect, Reason
 from relayd.settings.keys import forms, keys_of
 from relayd.settings.loading import load_settings
 from relayd.settings.model import Settings
@@ -72,7 +72,9 @@ def test_every_cause_is_documented():
         .partition("## Rows that cannot be mapped")[2]
         .partition("\n## ")[0]
     )
-    assert re.findall(r"^\| `(\w+)`", section, re.M) == list(get_args(Cause))
+    of_topics = {Reason.HELD, Reason.TOO_LARGE, Reason.NO_PARTITION, Reason.BAD_TIMESTAMP}
+    of_mappings = {reason for reason in Reason if reason.effect is Effect.HOLD_KEY} - of_topics
+    assert set(re.findall(r"^\| `(\w+)`", section, re.M)) == of_mappings
 
 
 def documented_configs():

@@ -3,26 +3,21 @@
 import re
 from pathlib import Path
 
-from relayd.telemetry.metrics import ERROR_KINDS, HELP, Metrics
+import pytest
+
+from relayd.core.faults import Effect, Reason
+from relayd.telemetry.metrics import HELP, Metrics
 
 ROOT = Path(__file__).parents[2]
 RUNBOOK = (ROOT / "docs" / "runbook.md").read_text()
+DEAD_LETTERS = (ROOT / "docs" / "dead-letters.md").read_text()
 METRICS = (ROOT / "docs" / "metrics.md").read_text()
 
 
-def source(*packages):
-    return "".join(
-        path.read_text() for package in packages for path in (ROOT / "relayd" / package).rglob("*.py")
-    )
-
-
-def rows_under(heading):
-    section = re.search(rf"^(#+) {heading}\n(.*?)(?=^\1 |^## |\Z)", RUNBOOK, re.DOTALL | re.MULTILINE)[2]
-    return set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)) - {"kind"}
-
-
-def reasons(text):
-    return set(re.findall(r'(?:NeedsOperator|CannotStore|super\(\).__init__)\(\s*"(\w+)"', text))
+def table_after(page, start):
+    """The first and last column of the first table that follows `start`."""
+    table = re.search(r"^\|---.*?\n(.*?)(?:\n\n|\Z)", page[page.index(start) :], re.DOTALL | re.MULTILINE)[1]
+    return dict(re.findall(r"^\| `(\w+)` \|.*\| (.*) \|$", table, re.MULTILINE))
 
 
 def test_every_metric_is_listed_with_its_type_and_labels():
@@ -49,12 +44,29 @@ def test_every_path_is_listed():
     assert set(re.findall(r"^\| `(/\w+)` \|", METRICS, re.MULTILINE)) == served
 
 
-def test_every_halt_reason_has_an_entry():
-    raised = reasons(source("core", "daemon", "kafka", "postgres", "telemetry"))
-    assert {"slot_lost", "dead_letters_full", "forked"} < raised <= rows_under("Halt reasons")
+@pytest.mark.parametrize(
+    ("effect", "page", "start"),
+    [
+        (Effect.RETRY, RUNBOOK, "### RelaydErrors"),
+        (Effect.RECOVER, RUNBOOK, "### Events may have been missed"),
+        (Effect.HALT, RUNBOOK, "### Nothing is lost"),
+        (Effect.HOLD_KEY, DEAD_LETTERS, "These hold the event's key"),
+        (Effect.HOLD_TOPIC, DEAD_LETTERS, "These hold a whole topic"),
+    ],
+    ids=["retry", "recover", "halt", "hold the key", "hold the topic"],
+)
+def test_every_reason_is_listed_under_its_effect_with_its_fix(effect, page, start):
+    listed = table_after(page, start)
+    listed.pop("halt", None)  # a kind of error that counts the halts
+    assert listed == {reason: reason.fix for reason in Reason if reason.effect is effect}
 
 
-def test_every_kind_of_error_has_an_entry():
-    assert rows_under("RelaydErrors") == set(ERROR_KINDS)
-    raised = set(re.findall(r'(?:Transient\(\s*|errors\[)"(\w+)"', source("")))
-    assert raised - {"stalled"} <= set(ERROR_KINDS)  # only commands meet that one
+def test_every_reason_is_raised_as_its_effect_says():
+    """Over every module of the package, wherever it is."""
+    classes = {"Transient": {Effect.RETRY}, "NeedsOperator": {Effect.HALT, Effect.RECOVER}}
+    classes |= dict.fromkeys(["Refusal", "Unroutable"], frozenset({Effect.HOLD_KEY, Effect.HOLD_TOPIC}))
+    source = "".join(path.read_text() for path in (ROOT / "relayd").rglob("*.py"))
+    assert set(re.findall(r"Reason\.([A-Z_]+)", source)) == set(Reason.__members__)
+    raised = re.findall(rf"({'|'.join(classes)})\(\s*Reason\.(\w+)", source)
+    assert {kind for kind, _ in raised} == set(classes)
+    assert [(kind, name) for kind, name in raised if Reason[name].effect not in classes[kind]] == []

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import psycopg
 from confluent_kafka import KafkaException
 
-from relayd.core.faults import ConfigError, NeedsOperator, Transient
+from relayd.core.faults import ConfigError, Fault, NeedsOperator
 from relayd.kafka import clients
 from relayd.postgres import connection
 
@@ -40,7 +40,7 @@ class Findings(list[Finding]):
     def failed(self) -> bool:
         return any(finding.level == "error" for finding in self)
 
-    def add_fault(self, fault: ConfigError | NeedsOperator | Transient) -> None:
+    def add_fault(self, fault: ConfigError | Fault) -> None:
         if isinstance(fault, ConfigError):
             self.extend(Finding("error", "config", "config", problem) for problem in fault.problems)
         else:
@@ -51,7 +51,7 @@ class Findings(list[Finding]):
         """A fault ends the block and becomes a finding, so that the other checks still run."""
         try:
             yield
-        except (ConfigError, NeedsOperator, Transient) as fault:
+        except (ConfigError, Fault) as fault:
             self.add_fault(fault)
         except psycopg.Error as error:
             self.add_fault(connection.classify(error))

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from relayd.core.faults import Reason
 from relayd.core.lanes import TopicFacts
-from relayd.core.letters import MISSING_TOPIC, NOT_AUTHORIZED
 from relayd.core.quantities import spell_bytes
 from relayd.kafka import cursor_topic, inspection
 from relayd.kafka.clients import classify
@@ -98,14 +98,14 @@ class KafkaCheck:
             verdict = for_delivery(name, found, self._settings.delivery)
             if isinstance(verdict, TopicFacts):
                 usable[name] = verdict
-            elif verdict.cause == MISSING_TOPIC:
+            elif verdict.cause == Reason.MISSING_TOPIC:
                 self._missing(name)
             else:
                 fix = self._acl(f"--topic {name}", "Write", "DescribeConfigs")
                 (findings.fail if name in largest else findings.warn)(
                     verdict.cause,
                     f"Events for {name} would wait as dead letters: {verdict.detail}.",
-                    fix if verdict.cause == NOT_AUTHORIZED else None,
+                    fix if verdict.cause == Reason.NOT_AUTHORIZED else None,
                 )
         if not names:
             findings.ok("topics", "No topic is known yet: the routes take the names from rows.")
@@ -114,7 +114,7 @@ class KafkaCheck:
                 and self._broker.get("auto.create.topics.enable") == "false"
             ):
                 findings.warn(
-                    MISSING_TOPIC,
+                    Reason.MISSING_TOPIC,
                     "No topic matches the routes, and Kafka creates none by itself, so events would wait as dead "
                     "letters. Create the topics, or set kafka.create_topics.",
                 )
@@ -131,12 +131,14 @@ class KafkaCheck:
         fix = f"kafka-topics.sh {self._server} --create --topic {name} --partitions 6"
         if not self._cluster.creates_topics():
             message = "so its events would wait as dead letters. Set kafka.create_topics, or run:"
-            findings.fail(MISSING_TOPIC, f"{absent}, {message}", fix)
+            findings.fail(Reason.MISSING_TOPIC, f"{absent}, {message}", fix)
         elif error := self._cluster.create([name], validate_only=True).get(name):
             why = error.str()
-            findings.fail(MISSING_TOPIC, f"{absent}, and relayd could not create it: {why.rstrip('.')}.", fix)
+            findings.fail(
+                Reason.MISSING_TOPIC, f"{absent}, and relayd could not create it: {why.rstrip('.')}.", fix
+            )
         else:
-            findings.ok(MISSING_TOPIC, f"{absent} yet; relayd will create it.")
+            findings.ok(Reason.MISSING_TOPIC, f"{absent} yet; relayd will create it.")
 
     def _sizes(self, usable: dict[str, TopicFacts]) -> None:
         for name, facts in usable.items():

@@ -12,7 +12,7 @@ from importlib.resources import files
 import psycopg
 import structlog
 
-from relayd.core.faults import NeedsOperator, Transient
+from relayd.core.faults import NeedsOperator, Reason, Transient
 from relayd.postgres.connection import Connection
 from relayd.postgres.schema import VERSION, lock_schema, schema_state
 
@@ -47,7 +47,7 @@ def require_allowed(conn: Connection) -> None:
     if not allowed:
         owning = "".join(f"ALTER TABLE relayd.{table} OWNER TO {role};\n" for table in own_tables(version))
         raise NeedsOperator(
-            "privileges",
+            Reason.PRIVILEGES,
             f"Schema relayd has format {version}, and role {role} must own its tables to migrate them to format "
             f"{VERSION}. Have a DBA run this in database {conn.info.dbname}, then try again:\n"
             f"{owning}GRANT CREATE ON SCHEMA relayd TO {role};",
@@ -68,7 +68,7 @@ def migrate(conn: Connection) -> None:
             conn.execute("SET LOCAL lock_timeout TO DEFAULT")
     except psycopg.errors.LockNotAvailable:
         raise Transient(
-            "postgres",
+            Reason.POSTGRES,
             "Migrating schema relayd waits for a session that has its tables open, such as pg_dump.",
         ) from None
     if 0 < version < VERSION:
