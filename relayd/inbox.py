@@ -3,10 +3,10 @@
 `conn` is a psycopg connection, a SQLAlchemy session or connection, or a Django connection.
 """
 
-from relayd.application.acceptance import Inbox, create_tables, create_tables_async
-from relayd.application.consuming import Retry, consume, consume_async
-from relayd.application.errors import InvalidRecord, NotInTransaction, OffsetsLost, UsageError
-from relayd.application.records import Record
+from relayd._client.acceptance import Inbox, create_tables, create_tables_async
+from relayd._client.consuming import Retry, consume, consume_async
+from relayd._client.errors import InvalidRecord, NotInTransaction, OffsetsLost, UsageError
+from relayd._client.records import Record
 
 __all__ = [
     "Inbox",

@@ -8,13 +8,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Unpack
 from uuid import UUID
 
-from relayd.application.connections import run, run_async
-from relayd.application.errors import InvalidEvent, NotInTransaction, UsageError
-from relayd.application.events import TOMBSTONE, Event
-from relayd.application.writing import Options, write, write_one
+from relayd._client.connections import run, run_async
+from relayd._client.errors import InvalidEvent, NotInTransaction, UsageError
+from relayd._client.events import TOMBSTONE, Event
+from relayd._client.writing import Options, write, write_one
 
 if TYPE_CHECKING:
-    from relayd.application.entities import EventSource as EventSource
+    from relayd._client.entities import EventSource as EventSource
 
 __all__ = [
     "TOMBSTONE",
@@ -77,6 +77,6 @@ if not TYPE_CHECKING:
         """EventSource needs SQLAlchemy, which other users need not have."""
         if name != "EventSource":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from relayd.application.entities import EventSource
+        from relayd._client.entities import EventSource
 
         return EventSource

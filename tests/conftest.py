@@ -8,6 +8,7 @@ import functools
 import os
 import signal
 import tempfile
+import textwrap
 import uuid
 from contextlib import ExitStack
 
@@ -16,6 +17,8 @@ import pytest
 from dev.kafka import Kafka
 from dev.postgres import Postgres
 from dev.stack import CHECKOUT_STACK, Stack
+from relayd.errors import ConfigError
+from relayd.settings.loading import load_settings
 from tests.harness.database import Database
 from tests.harness.relay import TRACEBACK, Relay, addresses, merged
 from tests.harness.topics import read_topic
@@ -143,3 +146,34 @@ def relayd(request, tmp_path, own):
     yield make
     for relay in relays:
         relay.kill()
+
+
+@pytest.fixture(autouse=True)
+def _clean_environment(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("RELAYD_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def load(tmp_path):
+    """The settings in a file with this text, which need not name Kafka."""
+
+    def load(text):
+        path = tmp_path / "relayd.yaml"
+        path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).lstrip("\n").encode())
+        return load_settings(path, needs_kafka=False)
+
+    return load
+
+
+@pytest.fixture
+def faults(load, tmp_path):
+    """The problems with a file that has this text, less its directory."""
+
+    def faults(text):
+        with pytest.raises(ConfigError) as raised:
+            load(text)
+        return [problem.replace(f"{tmp_path}/", "") for problem in raised.value.problems]
+
+    return faults

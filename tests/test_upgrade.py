@@ -12,8 +12,8 @@ from dev.programs import run
 from dev.proxy import KafkaProxy
 from relayd.inbox import Inbox, Record
 from tests.faults.tripwires import freeze_at_events
+from tests.harness.damage import numbered_events, ordered, report, values
 from tests.harness.topics import messages
-from tests.repair.damage import numbered_events, ordered, report, values
 
 RELEASE = "696e063"
 ROOT = Path(__file__).parents[1]

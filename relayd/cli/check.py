@@ -11,8 +11,8 @@ from relayd.cli.terminal import print_json, printable
 
 def check(config: Config = None, as_json: AsJson = False) -> None:
     """Examine the config, Postgres and Kafka, and print each finding with its fix. Changes nothing."""
-    from relayd.operations.check import examine
-    from relayd.operations.check.findings import Findings
+    from relayd.check.command import examine
+    from relayd.check.findings import Findings
     from relayd.settings.loading import load_settings
     from relayd.telemetry.logs import configure_logs
 

@@ -9,11 +9,11 @@ import typer
 
 from relayd.cli.options import AsJson, Config, DryRun, Yes, load
 from relayd.cli.terminal import complain, confirm, print_json, print_table, printable
-from relayd.core.faults import CommandError, ConfigError
+from relayd.errors import CommandError, ConfigError
 
 if TYPE_CHECKING:
+    from relayd.deadletters.queries import Entry, Selection
     from relayd.postgres.connection import Connection
-    from relayd.postgres.letter_queries import Entry, Selection
 
 app = typer.Typer(
     help="Events that could not be sent, and those that wait behind them.", no_args_is_help=True
@@ -42,7 +42,7 @@ def _store(config: Path | None) -> Iterator[tuple["Connection", str]]:
 
 
 def _select(ids: list[str] | None, key: str | None, topic: str | None, cause: str | None) -> "Selection":
-    from relayd.postgres.letter_queries import Selection
+    from relayd.deadletters.queries import Selection
 
     return Selection(ids or (), key, topic, cause)
 
@@ -56,9 +56,9 @@ def _as_dict(entry: "Entry") -> dict[str, Any]:
 
 
 def _print_entries(conn: "Connection", slot: str, selection: "Selection", limit: int, as_json: bool) -> None:
-    from relayd.postgres import letter_queries
+    from relayd.deadletters import queries
 
-    entries = list(letter_queries.entries(conn, slot, selection, limit or None))
+    entries = list(queries.entries(conn, slot, selection, limit or None))
     if as_json:
         print_json([_as_dict(entry) for entry in entries])
     elif entries:
@@ -74,7 +74,7 @@ def _print_entries(conn: "Connection", slot: str, selection: "Selection", limit:
         print("No dead letter matches.")
     else:
         print("No dead letters.")
-    if len(entries) == limit and (total := letter_queries.count(conn, slot, selection)) > limit:
+    if len(entries) == limit and (total := queries.count(conn, slot, selection)) > limit:
         complain(f"These are the first {limit} of {total}. `list --limit 0` shows all.")
 
 
@@ -104,15 +104,15 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show dead letters whole, payload included, and who did what to them. Settled ones keep that history."""
-    from relayd.postgres import letter_queries
+    from relayd.deadletters import queries
 
     with _store(config) as (conn, slot):
         letters = []
-        for entry in list(letter_queries.entries(conn, slot, _select(ids, key, topic, cause), limit or None)):
-            layout, fields = letter_queries.row_of(conn, slot, entry.number)
+        for entry in list(queries.entries(conn, slot, _select(ids, key, topic, cause), limit or None)):
+            layout, fields = queries.row_of(conn, slot, entry.number)
             row = {column.name: _text(value) for column, value in zip(layout, fields, strict=True)}
             letters.append(_as_dict(entry) | {"row": row})
-        deeds = letter_queries.history(conn, slot, [*(ids or ()), *(f"#{e['number']}" for e in letters)])
+        deeds = queries.history(conn, slot, [*(ids or ()), *(f"#{e['number']}" for e in letters)])
     if not letters and not deeds:
         raise CommandError(f"No dead letter matches. {_HOW_TO_NAME}")
     if as_json:
@@ -161,7 +161,7 @@ def retry(
     as_json: AsJson = False,
 ) -> None:
     """Have the active relay try these again, through today's routes. The queues behind them follow."""
-    from relayd.operations.dead_letters import parse_changes
+    from relayd.deadletters.commands import parse_changes
 
     selection = _select(ids, key, topic, cause)
     with _store(config) as (conn, slot):
@@ -190,11 +190,11 @@ def discard(
 
 
 def _require_choice(conn: "Connection", slot: str, selection: "Selection", everything: bool) -> None:
-    from relayd.postgres import letter_queries
+    from relayd.deadletters import queries
 
     if (selection == _select(None, None, None, None)) != everything:
         raise ConfigError(["Choose dead letters by id, --key, --topic or --cause; or else pass --all."])
-    if unknown := letter_queries.unmatched(conn, slot, selection):
+    if unknown := queries.unmatched(conn, slot, selection):
         raise CommandError(f"No dead letter matches {', '.join(unknown[:10])}. {_HOW_TO_NAME}")
 
 
@@ -208,19 +208,19 @@ def _act(
     yes: bool,
     as_json: bool,
 ) -> None:
-    from relayd.operations.dead_letters import await_outcomes
-    from relayd.postgres import letter_queries
+    from relayd.deadletters import queries
+    from relayd.deadletters.commands import await_outcomes
 
     # Those that arrive while the question is open were not agreed to.
-    selection = selection._replace(last=letter_queries.last_letter(conn, slot))
-    count = letter_queries.count(conn, slot, selection)
+    selection = selection._replace(last=queries.last_letter(conn, slot))
+    count = queries.count(conn, slot, selection)
     if dry_run:
         complain(f"Would {verb} {count}:")
         _print_entries(conn, slot, selection, 1000, as_json)
         return
     if count and (len(selection.event_ids) != 1 or count > 1):
         confirm(f"{verb.capitalize()} {count} dead letters?", yes)
-    outcomes = await_outcomes(conn, slot, letter_queries.request(conn, slot, selection, verb, changes))
+    outcomes = await_outcomes(conn, slot, queries.request(conn, slot, selection, verb, changes))
     named = {outcome or "requested": number for outcome, number in outcomes.items()}
     waiting = {
         name: number for name, number in named.items() if name not in ("sent", "dropped", "discarded", "gone")

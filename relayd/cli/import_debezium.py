@@ -29,9 +29,9 @@ def import_debezium(
     _config: Annotated[Path | None, typer.Option("--config", "-c", hidden=True)] = None,  # taken by all
 ) -> None:
     """Print the relayd config that sends the same records as a Debezium connector. Connects to nothing."""
-    from relayd.operations import import_debezium
+    from relayd.debezium import importer
 
-    notes, config = import_debezium.import_debezium(connector, worker, tables or ())
+    notes, config = importer.import_debezium(connector, worker, tables or ())
     print(notes + config, end="")
     if not sys.stdout.isatty():
         complain("\n".join(line[2:] for line in notes.splitlines()))

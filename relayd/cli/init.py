@@ -14,7 +14,7 @@ def init(
     ] = None,
 ) -> None:
     """Print a config for the outbox in the database at RELAYD_POSTGRES__DSN. Changes nothing."""
-    from relayd.operations.init import propose_config
+    from relayd.admin.init import propose_config
 
     if config and config.is_file() and not config.stat().st_size:
         config = None  # the shell has just emptied it, for this command's output

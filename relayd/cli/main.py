@@ -26,7 +26,7 @@ from relayd.cli import (
     teardown,
 )
 from relayd.cli.terminal import complain
-from relayd.core.faults import CommandError, ConfigError, Fault
+from relayd.errors import CommandError, ConfigError, Fault
 
 app = typer.Typer(
     help="Relay a Postgres outbox to Kafka.",
@@ -90,7 +90,7 @@ def main() -> None:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             complain(f"Cannot write {error.filename or 'the output or a temporary file'}: {error.strerror}.")
             os._exit(1)  # an orderly exit would try the write again
-        from relayd.daemon.fault_table import fault_of
+        from relayd.relay.library_errors import fault_of
 
         fault = fault_of(error)
         if not isinstance(fault, ConfigError | CommandError | Fault):

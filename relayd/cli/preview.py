@@ -9,10 +9,10 @@ import typer
 
 from relayd.cli.options import AsJson, Config, load
 from relayd.cli.terminal import complain, print_json, printable
-from relayd.core.faults import ConfigError
+from relayd.errors import ConfigError
 
 if TYPE_CHECKING:
-    from relayd.operations.preview import Event
+    from relayd.admin.preview import Event
 
 _TABLE_ROWS = 10
 _SHOWN_BYTES = 2000
@@ -50,7 +50,7 @@ def preview(
     as_json: AsJson = False,
 ) -> None:
     """Show the records that rows would become, and which route takes each. Sends nothing."""
-    from relayd.operations.preview import Preview
+    from relayd.admin.preview import Preview
 
     if file and where:
         raise ConfigError(["--where chooses rows of the table, so it cannot go with --file."])

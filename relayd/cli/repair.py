@@ -7,13 +7,13 @@ import typer
 
 from relayd.cli.options import AsJson, Config, DryRun, Yes, load
 from relayd.cli.terminal import complain, confirm, print_json, print_table, printable
-from relayd.core.faults import ConfigError
-from relayd.core.quantities import spell_count
+from relayd.errors import ConfigError
+from relayd.text import spell_count
 
 if TYPE_CHECKING:
-    from relayd.operations.survey import Finding
-    from relayd.operations.verify import Report
-    from relayd.postgres.resends import Request
+    from relayd.repair.reconciliation import Finding
+    from relayd.repair.requests import Request
+    from relayd.repair.verify import Report
     from relayd.settings.model import Settings
 
 _TIME = "an ISO time (UTC unless it says otherwise), or a span before now such as 2h"
@@ -88,8 +88,8 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Compare the outbox with the topics. Exit 1 if events are missing, altered or misordered."""
-    from relayd.operations import verify
-    from relayd.operations.choice import Choice
+    from relayd.repair import verify
+    from relayd.repair.row_filter import Choice
 
     period = _moment(since, "--since"), _moment(until, "--until")
     choice = Choice(outbox, ids or (), keys or (), columns or (), where, *period, time_column)
@@ -131,8 +131,8 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Publish chosen rows again. On their own topic, each key's later events follow them."""
-    from relayd.operations import verify
-    from relayd.operations.choice import Choice
+    from relayd.repair import verify
+    from relayd.repair.row_filter import Choice
 
     period = _moment(since, "--since"), _moment(until, "--until")
     choice = Choice(outbox, ids or (), keys or (), columns or (), where, *period, time_column)
@@ -171,7 +171,7 @@ def recover(
     as_json: AsJson = False,
 ) -> None:
     """Come back from a lost slot: make a new one, and send what was missed ahead of anything newer."""
-    from relayd.operations import recover
+    from relayd.repair import recover
 
     settings = load(config)
 
@@ -231,7 +231,7 @@ def _print_findings(report: "Report") -> None:
 
 def _finish(settings: "Settings", report: "Report", as_json: bool, dry_run: bool) -> "Request | None":
     """See any request through, and say what came of it."""
-    from relayd.operations.verify import OBSTACLES
+    from relayd.repair.verify import OBSTACLES
 
     request = _see_through(settings, report.request) if report.request else None
     if as_json:
@@ -263,7 +263,7 @@ def _finish(settings: "Settings", report: "Report", as_json: bool, dry_run: bool
 
 
 def _see_through(settings: "Settings", number: int) -> "Request":
-    from relayd.daemon.stand_in import KEPT, see_through
+    from relayd.daemon.oneshot import KEPT, see_through
 
     try:
         return see_through(settings, number)

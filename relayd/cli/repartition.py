@@ -8,7 +8,7 @@ from relayd.cli.options import AsJson, Config, DryRun, Yes, load
 from relayd.cli.terminal import confirm, print_json, printable
 
 if TYPE_CHECKING:
-    from relayd.operations.repartition import Change
+    from relayd.admin.repartition import Change
 
 
 def repartition(
@@ -29,7 +29,7 @@ def repartition(
     as_json: AsJson = False,
 ) -> None:
     """Start hashing a topic's keys over all its partitions. That moves keys, so its consumers should catch up first."""
-    from relayd.operations.repartition import repartition
+    from relayd.admin.repartition import repartition
 
     def agree(change: "Change") -> bool:
         if not (dry_run or groups):

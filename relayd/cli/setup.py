@@ -6,7 +6,7 @@ import typer
 
 from relayd.cli.options import Config, load
 from relayd.cli.terminal import printable
-from relayd.core.faults import ConfigError
+from relayd.errors import ConfigError
 
 
 def setup(
@@ -35,7 +35,7 @@ def setup(
     ] = None,
 ) -> None:
     """Make the publication, the slot and the relayd schema. Safe to run again."""
-    from relayd.operations import setup
+    from relayd.admin import setup
 
     settings = load(config, needs_kafka=False)
     if trust_partition and (create_table or print_sql or emit_function or adopt or forget):

@@ -11,11 +11,11 @@ import typer
 
 from relayd.cli.options import AsJson, Config, load
 from relayd.cli.terminal import complain, print_json, printable
-from relayd.core.faults import Fault
-from relayd.core.quantities import spell_bytes, spell_seconds
+from relayd.errors import Fault
+from relayd.text import spell_bytes, spell_seconds
 
 if TYPE_CHECKING:
-    from relayd.operations.status import Status
+    from relayd.admin.status import Status
 
 INTERVAL = 1.0
 
@@ -28,7 +28,7 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show the active relay, lag, WAL held, time left and dead letters. Needs only Postgres."""
-    from relayd.operations.status import read_status
+    from relayd.admin.status import read_status
     from relayd.postgres.connection import connect
     from relayd.postgres.headroom import Headroom
 

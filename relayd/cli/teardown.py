@@ -7,10 +7,10 @@ import typer
 
 from relayd.cli.options import AsJson, Config, DryRun, Yes, load
 from relayd.cli.terminal import complain, confirm, print_json, printable
-from relayd.core.faults import CommandError
+from relayd.errors import CommandError
 
 if TYPE_CHECKING:
-    from relayd.operations.teardown import Teardown
+    from relayd.admin.teardown import Teardown
 
 
 def teardown(
@@ -21,7 +21,7 @@ def teardown(
     as_json: AsJson = False,
 ) -> None:
     """Remove the slot and what else relayd made. Never the outbox, nor the events' topics."""
-    from relayd.operations.teardown import find
+    from relayd.admin.teardown import find
     from relayd.postgres.connection import connect
 
     settings = load(config, needs_kafka=False)

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import typer
 
-from relayd.core.faults import ConfigError
+from relayd.errors import ConfigError
 
 
 def printable(value: object, keep: str = "") -> str:

@@ -1,1 +1,1 @@
-"""Decoding, mapping, routing, the cursor and held keys. No socket, client library or clock."""
+"""The delivery rule: what is sent, in which order, and what may be confirmed. No I/O."""

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from relayd.core.cursor import RECORD_OVERHEAD, Batch
-from relayd.core.faults import NeedsOperator, Reason
-from relayd.core.lanes import Lanes, Topic
-from relayd.core.layout import Layout, Row
-from relayd.core.letters import EVERY_TOPIC, HELD, Holds, Letter, Refusal
-from relayd.core.routing import Plan, Routed, Unroutable
-from relayd.core.stamps import stamps
+from relayd.core.ack_tracker import RECORD_OVERHEAD, Batch
+from relayd.core.dead_letter import EVERY_TOPIC, HELD, Holds, Letter, Refusal
+from relayd.core.partition_queues import Lanes, Topic
+from relayd.errors import NeedsOperator, Reason
+from relayd.mapping.position_headers import stamps
+from relayd.mapping.router import Plan, Routed, Unroutable
+from relayd.mapping.row import Layout, Row
 
 # Those that a change to the topic can clear, and that no probe looks for.
 _TOPIC_CAUSES = (Reason.TOO_LARGE, Reason.NO_PARTITION, Reason.BAD_TIMESTAMP)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any
 
-from relayd.core.faults import NeedsOperator, Reason
-from relayd.core.layout import Column, Layout, Row
+from relayd.errors import NeedsOperator, Reason
+from relayd.mapping.row import Column, Layout, Row
 
 KEEPALIVE, BEGIN, RELATION, INSERT, MESSAGE = b"kBRIM"
 IGNORED = b"UDTYO"  # update, delete, truncate, type, origin

@@ -1,14 +1,12 @@
-"""Where to carry on in a run of rows that is read from a table, and which rows the stream will bring instead."""
+"""Where to carry on in a run of rows that is read from a table."""
 
 import zlib
-from array import array
-from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from typing import Self
 
 import msgspec
 
-from relayd.core.layout import Row
+from relayd.mapping.row import Row
 
 
 class Progress(msgspec.Struct):
@@ -54,28 +52,3 @@ class Progress(msgspec.Struct):
                 check = zlib.crc32(row[-2] or b"", check)
         if check != self.check:
             self.ties = self.check = 0
-
-
-class Digests:
-    """A multiset of hashes, at 8 bytes each."""
-
-    def __init__(self, digests: Iterable[int]) -> None:
-        self._parts = [array("q") for _ in range(4096)]
-        for digest in digests:
-            self._parts[digest & 4095].append(digest)
-        self._parts = [array("q", sorted(part)) for part in self._parts]
-        self.count = sum(map(len, self._parts))
-
-    def __contains__(self, digest: int) -> bool:
-        part = self._parts[digest & 4095]
-        at = bisect_left(part, digest)
-        return at < len(part) and part[at] == digest
-
-    def take(self, digest: int) -> bool:
-        """Remove one. False if there is none."""
-        if digest not in self:
-            return False
-        part = self._parts[digest & 4095]
-        del part[bisect_left(part, digest)]
-        self.count -= 1
-        return True

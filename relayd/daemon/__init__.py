@@ -1,1 +1,1 @@
-"""The loop, and the supervisor that reconnects and stands by."""
+"""The process: its threads and signals, leader election, and putting a session together."""

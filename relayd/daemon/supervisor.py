@@ -8,23 +8,23 @@ from contextlib import AbstractContextManager, closing
 
 import structlog
 
-from relayd.core.faults import STREAM_ONLY, ConfigError, Fault, NeedsOperator, Reason, Transient
-from relayd.core.mark import Forked
-from relayd.daemon.fault_table import fault_of
-from relayd.daemon.monitor import KafkaMonitor, Monitor, Observation
-from relayd.daemon.opening import open_session
-from relayd.daemon.state import State
+from relayd.core.checkpoint import Forked
+from relayd.daemon.wiring import open_session
+from relayd.errors import STREAM_ONLY, ConfigError, Fault, NeedsOperator, Reason, Transient
 from relayd.kafka import cursor_topic
+from relayd.kafka.admin import Cluster
 from relayd.kafka.cursor_topic import CursorAddress
-from relayd.kafka.topics import Cluster
-from relayd.operations.resuming import address_of, cursor_lost
 from relayd.postgres import migrations
 from relayd.postgres.connection import Connection, connect
-from relayd.postgres.history import note_lapses
-from relayd.postgres.holder import Holder
-from relayd.postgres.integrity import lapsed, require_mappable
+from relayd.postgres.drift import lapsed, require_mappable
+from relayd.postgres.mapping_versions import note_lapses
 from relayd.postgres.provision import provision
 from relayd.postgres.schema import VERSION, SlotRecord, open_gap
+from relayd.postgres.slot_lock import Holder
+from relayd.relay.library_errors import fault_of
+from relayd.relay.monitor import KafkaMonitor, Monitor, Observation
+from relayd.relay.resume import address_of, cursor_lost
+from relayd.relay.state import State
 
 log = structlog.get_logger()
 

@@ -6,7 +6,7 @@ from typing import Any
 import structlog
 from confluent_kafka import KafkaError
 
-from relayd.core.faults import Fault, NeedsOperator, Reason, Transient
+from relayd.errors import Fault, NeedsOperator, Reason, Transient
 from relayd.settings.model import KafkaSettings
 
 log = structlog.get_logger()

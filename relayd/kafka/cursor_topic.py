@@ -12,14 +12,14 @@ from typing import NamedTuple, Self
 import msgspec
 from confluent_kafka import Consumer, KafkaError, TopicPartition
 
-from relayd.core.faults import RECOVER, NeedsOperator, Reason, Transient
-from relayd.core.lanes import TopicFacts
-from relayd.core.letters import Refusal
-from relayd.core.mark import CURSOR_VERSION, CursorRecord
+from relayd.core.checkpoint import CURSOR_VERSION, CursorRecord
+from relayd.core.dead_letter import Refusal
+from relayd.core.partition_queues import TopicFacts
+from relayd.errors import RECOVER, NeedsOperator, Reason, Transient
+from relayd.kafka.admin import CURSOR_TOPIC_PREFIX, Cluster
 from relayd.kafka.clients import Diagnostics, consumer_settings
+from relayd.kafka.consumer import offsets
 from relayd.kafka.inspection import health
-from relayd.kafka.reading import offsets
-from relayd.kafka.topics import CURSOR_TOPIC_PREFIX, Cluster
 from relayd.settings.model import KafkaSettings
 
 _CONFIG = {"cleanup.policy": "compact"}  # and no more, since managed services refuse most settings

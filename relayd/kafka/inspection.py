@@ -16,10 +16,10 @@ from confluent_kafka import (
 )
 from confluent_kafka.admin import AclOperation, ResourceType
 
-from relayd.core.faults import Transient
+from relayd.errors import Transient
+from relayd.kafka.admin import TIMEOUT, Cluster
 from relayd.kafka.clients import Diagnostics, client_settings, consumer_settings
-from relayd.kafka.reading import offsets
-from relayd.kafka.topics import TIMEOUT, Cluster
+from relayd.kafka.consumer import offsets
 from relayd.settings.model import KafkaSettings
 
 PATIENCE = 5.0

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import msgspec
 import psycopg
 
-from relayd.core.faults import ConfigError
-from relayd.core.layout import Column, Layout
 from relayd.core.lsn import END_OF_LOG
+from relayd.errors import ConfigError
+from relayd.mapping.row import Column, Layout
 from relayd.postgres.connection import Connection, describe
 from relayd.settings.model import Settings
 

@@ -11,7 +11,7 @@ from psycopg.abc import RV, PQGen
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import TupleRow
 
-from relayd.core.faults import Fault, NeedsOperator, Reason, Transient
+from relayd.errors import Fault, NeedsOperator, Reason, Transient
 from relayd.settings.model import PostgresSettings
 
 # Each applies unless the DSN or libpq's own variable says otherwise.

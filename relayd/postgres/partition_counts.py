@@ -7,7 +7,7 @@ when it is drained. The command then stores the new count and withdraws the requ
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from relayd.core.lanes import TopicFacts
+from relayd.core.partition_queues import TopicFacts
 from relayd.postgres.connection import Connection
 from relayd.postgres.schema import schema_state
 

@@ -20,12 +20,12 @@ import msgspec
 import psycopg
 from msgspec.structs import replace
 
-from relayd.core.progress import Digests
-from relayd.postgres.backlog import past_every_commit, unconfirmed_rows
 from relayd.postgres.catalog import Catalog, Leaf, Table
 from relayd.postgres.connection import Connection
+from relayd.postgres.digests import Digests
 from relayd.postgres.rows import Ordered, connect_for_reading, identity_columns, lock, pages
 from relayd.postgres.schema import OutboxRecord, SlotRecord
+from relayd.postgres.slot_peek import past_every_commit, unconfirmed_rows
 from relayd.settings.model import Settings
 
 # Whether a table has been a partition since it was created. Attaching or detaching rewrites the pg_attribute row of

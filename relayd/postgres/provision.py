@@ -15,15 +15,15 @@ import psycopg
 import structlog
 from psycopg import sql
 
-from relayd.core.faults import CommandError, ConfigError, NeedsOperator, Reason
 from relayd.core.lsn import format_lsn
-from relayd.postgres import migrations, partitions, schema, skipped
+from relayd.errors import CommandError, ConfigError, NeedsOperator, Reason
+from relayd.postgres import migrations, partitions, schema, skipped_rows
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, describe
-from relayd.postgres.holder import Holder
-from relayd.postgres.integrity import match_outboxes, require_intact, require_mappable
+from relayd.postgres.drift import match_outboxes, require_intact, require_mappable
 from relayd.postgres.rows import ORDER_COMMENT, Ordered, condition, identity_columns
 from relayd.postgres.schema import SlotRecord, read_record, update_slot
+from relayd.postgres.slot_lock import Holder
 from relayd.settings.model import Settings
 from relayd.settings.outboxes import RowFilter
 
@@ -207,7 +207,9 @@ def _remember_skipped(
     else:
         return
     patience, conn.patience = conn.patience, None
-    skipped.remember(conn, slot, name, table, identity_columns(conn, table, settings.outboxes[name]), which)
+    skipped_rows.remember(
+        conn, slot, name, table, identity_columns(conn, table, settings.outboxes[name]), which
+    )
     conn.patience = patience
 
 

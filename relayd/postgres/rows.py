@@ -8,14 +8,14 @@ import psycopg
 from psycopg import generators, pq, sql
 from psycopg.adapt import Transformer
 
-from relayd.core import type_oids
-from relayd.core.faults import ConfigError, Reason, Transient
-from relayd.core.layout import Row
-from relayd.core.near_miss import suggestion
+from relayd.errors import ConfigError, Reason, Transient
+from relayd.mapping import type_oids
+from relayd.mapping.row import Row
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection, connect, describe
 from relayd.settings.model import PostgresSettings
 from relayd.settings.outboxes import OutboxSettings
+from relayd.text import suggestion
 
 # On the column `seq` of the table that set-up makes. Unlike a record, it is there when a DBA made the table.
 ORDER_COMMENT = "relayd: the order of insertion"

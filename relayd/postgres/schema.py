@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from psycopg import sql
 
-from relayd.core.faults import RECOVER_OR_COPY, NeedsOperator, Reason
-from relayd.core.mark import Mark
+from relayd.core.checkpoint import Mark
+from relayd.errors import RECOVER_OR_COPY, NeedsOperator, Reason
 from relayd.postgres.catalog import Leaf
 from relayd.postgres.connection import Connection
 
@@ -189,3 +189,10 @@ def note_halt(conn: Connection, slot: str, fault: NeedsOperator | None) -> None:
 
 def _assignments(values: Mapping[str, Any]) -> sql.Composed:
     return sql.SQL(", ").join(sql.SQL("{} = %s").format(sql.Identifier(name)) for name in values)
+
+
+def newest_letter(conn: Connection, slot: str) -> int:
+    """The id of the newest letter that was ever written, provisional or not."""
+    query = """SELECT greatest(last_letter, (SELECT max(id) FROM relayd.dead_letters WHERE slot = s.slot))
+               FROM relayd.slots s WHERE slot = %s"""
+    return int(conn.one(query, [slot])[0])

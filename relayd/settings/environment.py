@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, get_origin
 
 from pydantic_settings import EnvSettingsSource
 
-from relayd.core.near_miss import nearest, squash
 from relayd.settings.keys import forms_at, keys_at, keys_of
 from relayd.settings.model import Settings
 from relayd.settings.yaml_file import KeyPath
+from relayd.text import nearest, squash
 
 PREFIX = "RELAYD_"
 SECRETS_DIR = "RELAYD_SECRETS_DIR"

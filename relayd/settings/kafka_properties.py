@@ -2,7 +2,7 @@
 
 import re
 
-from relayd.core.near_miss import nearest
+from relayd.text import nearest
 
 _LOSS = "events could be lost or reordered"
 _BOUNDED = "relayd bounds its own queue"

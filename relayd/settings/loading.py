@@ -8,8 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from relayd.core.faults import ConfigError
-from relayd.core.near_miss import nearest, suggestion
+from relayd.errors import ConfigError
 from relayd.settings.environment import overrides, variable_name
 from relayd.settings.kafka_properties import property_fault
 from relayd.settings.keys import keys_at, spell_path
@@ -17,6 +16,7 @@ from relayd.settings.model import Settings
 from relayd.settings.payload_schemas import BASE_DIRECTORY
 from relayd.settings.section import FORM_TAGS
 from relayd.settings.yaml_file import KeyPath, YamlFile, read_yaml
+from relayd.text import nearest, suggestion
 
 _NO_VALUE = "has no value; give it one, or remove the key"
 _NEEDS = {

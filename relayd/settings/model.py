@@ -14,8 +14,8 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from relayd.core.routing import Router
-from relayd.core.topic_names import topic_fault
+from relayd.mapping.router import Router
+from relayd.mapping.topic_names import topic_fault
 from relayd.settings.addresses import check_brokers, check_dsn, check_listen
 from relayd.settings.kafka_properties import is_fixed
 from relayd.settings.outboxes import OutboxSettings

@@ -7,11 +7,11 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from relayd.core.conversions import OWN_HEADER_PREFIX
-from relayd.core.field_syntax import parse_field, parse_template
-from relayd.core.mapping import Mapping
-from relayd.core.routing import Router
-from relayd.core.topic_names import topic_fault
+from relayd.mapping.functions import OWN_HEADER_PREFIX
+from relayd.mapping.model import Mapping
+from relayd.mapping.router import Router
+from relayd.mapping.syntax import parse_field, parse_template
+from relayd.mapping.topic_names import topic_fault
 from relayd.settings.payload_schemas import PayloadSchema
 from relayd.settings.section import AS_LIST, AS_MAP, AS_TEXT, BY_FORM, Duration, Section, listed
 from relayd.settings.values import Derived, Expectation, FieldText, TextValue, Value

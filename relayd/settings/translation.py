@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from datetime import UTC
 from zoneinfo import ZoneInfo
 
-from relayd.core import mapping
-from relayd.core.field_syntax import FieldPath, is_template, parse_field, parse_template
-from relayd.core.mapping import Condition, Expression, Header, Mapping, Name, Route, Shape
+from relayd.mapping import model
+from relayd.mapping.model import Condition, Expression, Header, Mapping, Name, Route, Shape
+from relayd.mapping.syntax import FieldPath, is_template, parse_field, parse_template
 from relayd.settings.outboxes import CloudEvents, Headers, OutboxSettings, RouteSettings
 from relayd.settings.section import listed
 from relayd.settings.values import DebeziumEncoding, Derived, Expectation, Test, Value
@@ -24,13 +24,13 @@ def _require_modest(expression: Expression, where: str) -> None:
             raise ValueError(
                 f"{where.lstrip('.')} has over {_MAX_DEPTH} steps or {_MAX_PARTS} parts; simplify it"
             )
-        if isinstance(part, mapping.Member):
+        if isinstance(part, model.Member):
             parts.append((part.source, depth + len(part.path)))
-        elif isinstance(part, mapping.Lookup):
+        elif isinstance(part, model.Lookup):
             parts.append((part.source, depth + 1))
-        elif isinstance(part, mapping.Node):
+        elif isinstance(part, model.Node):
             parts += [
-                (inner, depth + 1) for inner in vars(part).values() if isinstance(inner, tuple | mapping.Node)
+                (inner, depth + 1) for inner in vars(part).values() if isinstance(inner, tuple | model.Node)
             ]
         elif isinstance(part, tuple):
             parts += [(inner, depth) for inner in part]
@@ -103,7 +103,7 @@ class _Translator:
         topics = tuple(self._value(topic, f"{where}.topic", text=True) for topic in route.topics)
         if "routes" not in self._outbox.model_fields_set:
             kind = self._default("aggregatetype", "routes[0].topic")
-            topics = (mapping.Text((b"outbox.event.", kind), where=f"{where}.topic"),)
+            topics = (model.Text((b"outbox.event.", kind), where=f"{where}.topic"),)
         return Route(conditions, topics, shape, route.drop, route.dead_letter, where=where)
 
     def _headers(self, route: RouteSettings, where: str) -> dict[str, Header]:
@@ -130,9 +130,9 @@ class _Translator:
     def _cloudevents(self, settings: CloudEvents) -> list[Header]:
         """Binary content mode, by the CloudEvents 1.0 Kafka protocol binding."""
         where = f"{self._where}.cloudevents"
-        event_id = mapping.unconverted(self._setting("id") or self._default("id", "cloudevents"))
+        event_id = model.unconverted(self._setting("id") or self._default("id", "cloudevents"))
         headers = [
-            Header("ce_specversion", mapping.Text((b"1.0",))),
+            Header("ce_specversion", model.Text((b"1.0",))),
             Header("ce_id", event_id, required=True),
         ]
         for name in ("source", "type", "subject", "dataschema", "content_type"):
@@ -142,7 +142,7 @@ class _Translator:
                 headers.append(Header(header, expression, required=name in ("source", "type")))
         if settings.time is not None:
             time = self._value(settings.time, f"{where}.time")
-            headers.append(Header("ce_time", mapping.Encode(time, "rfc3339", where=f"{where}.time")))
+            headers.append(Header("ce_time", model.Encode(time, "rfc3339", where=f"{where}.time")))
         return headers
 
     def _condition(self, field: str, wanted: Expectation, where: str) -> Condition:
@@ -165,9 +165,7 @@ class _Translator:
 
     def _expression(self, value: Value, where: str, text: bool) -> Expression:
         if isinstance(value, list):
-            return mapping.First(
-                tuple(self._value(option, where, text=text) for option in value), where=where
-            )
+            return model.First(tuple(self._value(option, where, text=text) for option in value), where=where)
         if isinstance(value, Derived):
             return self._derived(value, where)
         if not text and not is_template(value):
@@ -175,11 +173,11 @@ class _Translator:
         parts = [p.encode() if isinstance(p, str) else self._field(p, where) for p in parse_template(value)]
         if len(parts) == 1 and not isinstance(parts[0], bytes):
             return parts[0]
-        return mapping.Text(tuple(parts), where=where)
+        return model.Text(tuple(parts), where=where)
 
     def _field(self, path: FieldPath, where: str) -> Expression:
         source = self._named.get(path[0]) or Name(path[0], where=where)
-        return mapping.Member(source, path[1:], where=where) if path[1:] else source
+        return model.Member(source, path[1:], where=where) if path[1:] else source
 
     def _derived(self, derived: Derived, where: str) -> Expression:
         result: Expression
@@ -188,27 +186,27 @@ class _Translator:
         elif derived.text is not None:
             result = self._value(derived.text, where, text=True)
         else:
-            result = mapping.Object(self._members(derived.object or {}, f"{where}.object"), where=where)
+            result = model.Object(self._members(derived.object or {}, f"{where}.object"), where=where)
         if derived.decode is not None:
-            result = mapping.Decode(result, derived.decode, where=where)
+            result = model.Decode(result, derived.decode, where=where)
         if derived.match is not None:
-            result = mapping.Capture(result, re.compile(derived.match), derived.captured(), where=where)
+            result = model.Capture(result, re.compile(derived.match), derived.captured(), where=where)
         if derived.lookup is not None:
-            result = mapping.Lookup(result, tuple(derived.lookup.items()), where=where)
+            result = model.Lookup(result, tuple(derived.lookup.items()), where=where)
         if derived.default is not None:
-            result = mapping.First((result, self._value(derived.default, where, text=True)), where=where)
+            result = model.First((result, self._value(derived.default, where, text=True)), where=where)
         if derived.encode is not None:
-            result = mapping.Encode(result, derived.encode, where=where)
+            result = model.Encode(result, derived.encode, where=where)
         if isinstance(derived.debezium, DebeziumEncoding):
             return self._debezium(result, derived.debezium, where)
-        return mapping.Debezium(result, derived.debezium, where=where) if derived.debezium else result
+        return model.Debezium(result, derived.debezium, where=where) if derived.debezium else result
 
     def _members(self, members: dict[str, Value], where: str) -> tuple[tuple[str, Expression], ...]:
         return tuple((name, self._value(value, f"{where}.{name}")) for name, value in members.items())
 
     def _debezium(self, source: Expression, settings: DebeziumEncoding, where: str) -> Expression:
         name = settings.envelope_name
-        return mapping.Debezium(
+        return model.Debezium(
             source,
             settings.converter,
             raw_bytes=settings.raw_bytes,

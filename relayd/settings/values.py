@@ -5,8 +5,8 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from relayd.core.field_syntax import is_template, parse_field, parse_template
-from relayd.core.mapping import BinaryMode, Converter, DecimalMode, Decoding, Encoding, TimeMode
+from relayd.mapping.model import BinaryMode, Converter, DecimalMode, Decoding, Encoding, TimeMode
+from relayd.mapping.syntax import is_template, parse_field, parse_template
 from relayd.settings.section import AS_LIST, AS_MAP, AS_TEXT, BY_FORM, Section
 
 

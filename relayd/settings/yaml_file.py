@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import yaml
 
-from relayd.core.faults import ConfigError
+from relayd.errors import ConfigError
 
 KeyPath: TypeAlias = tuple[str | int, ...]
 

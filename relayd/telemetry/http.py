@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
-from relayd.core.faults import NeedsOperator, Reason
+from relayd.errors import NeedsOperator, Reason
 from relayd.telemetry.metrics import Metrics
 
 Probe: TypeAlias = Callable[[], str | None]  # what is wrong, if anything

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from relayd.core.faults import Effect, Reason
+from relayd.errors import Effect, Reason
 
 VERSION = version("relayd")
 

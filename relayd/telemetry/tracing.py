@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import structlog
 
-from relayd.core.cursor import Trace
+from relayd.core.ack_tracker import Trace
 
 log = structlog.get_logger()
 

@@ -4,13 +4,13 @@ import functools
 import struct
 import zlib
 
-from relayd.core.cursor import Cursor
+from relayd.core.ack_tracker import Cursor
+from relayd.core.checkpoint import Mark
+from relayd.core.dead_letter import Holds
 from relayd.core.dispatch import Dispatcher
-from relayd.core.lanes import Lanes
-from relayd.core.letters import Holds
 from relayd.core.lsn import END_OF_LOG, History
-from relayd.core.mark import Mark
-from relayd.core.reader import Origin, Reader
+from relayd.core.partition_queues import Lanes
+from relayd.core.stream_reader import Origin, Reader
 from relayd.settings.outboxes import OutboxSettings
 
 TABLE, TEXT = 16400, 25

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import pytest
 
+from relayd.core.checkpoint import resume_from
+from relayd.core.dead_letter import Action, Holds, Refusal
 from relayd.core.dispatch import UnknownTopics
-from relayd.core.faults import Reason
-from relayd.core.lanes import Topic, TopicFacts
-from relayd.core.letters import Action, Holds, Refusal
-from relayd.core.mark import resume_from
-from relayd.core.release import Page, Release
+from relayd.core.partition_queues import Topic, TopicFacts
+from relayd.deadletters.redrive import Page, Release
+from relayd.errors import Reason
 from tests.core import frames
 
 SEEDS_PER_TEST = 250

@@ -6,8 +6,8 @@ checks that, and then does what the halt's message says.
 
 from dev.kafka import Kafka
 from tests.faults.workload import GOOD
+from tests.harness.damage import add_partitions
 from tests.harness.topics import messages
-from tests.repair.damage import add_partitions
 
 PRUNING = {"outboxes": {"default": {"retention": "1s", "order_by": "seq"}}}
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import pytest
 import yaml
 
-from relayd.core import type_oids
-from relayd.core.layout import Column
-from relayd.core.routing import Unroutable
+from relayd.mapping import type_oids
+from relayd.mapping.router import Unroutable
+from relayd.mapping.row import Column
 from relayd.settings.outboxes import OutboxSettings
 from relayd.settings.yaml_file import read_documents
 

@@ -6,10 +6,10 @@ import tracemalloc
 
 import pytest
 
-from relayd.core import conversions, type_oids
-from relayd.core.layout import Column
-from relayd.core.routing import MESSAGE_LAYOUT, Unroutable
-from relayd.core.stamps import stamps
+from relayd.mapping import functions, type_oids
+from relayd.mapping.position_headers import stamps
+from relayd.mapping.router import MESSAGE_LAYOUT, Unroutable
+from relayd.mapping.row import Column
 from tests.mapping.routed import Record, problems, route, router, table, verdict
 
 EXACT = '{"big": 123456789012345678901234567890, "price": 10.50, "none": null, "list": [], "e": 1E+400}'
@@ -77,8 +77,8 @@ def test_paths_reach_into_any_column_that_holds_json(kind):
 
 def test_a_document_is_parsed_once_and_only_when_needed(monkeypatch):
     calls = []
-    members = conversions.members
-    monkeypatch.setattr(conversions, "members", lambda *given: calls.append(given) or members(*given))
+    members = functions.members
+    monkeypatch.setattr(functions, "members", lambda *given: calls.append(given) or members(*given))
     config = """
         routes:
           - {when: {payload.a: 1, aggregatetype: Order}, topic: "t{payload.b}", key: payload.c}

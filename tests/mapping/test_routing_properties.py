@@ -6,11 +6,11 @@ from decimal import Decimal
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from relayd.core import connect_json, type_oids
-from relayd.core.layout import Column
-from relayd.core.routing import MESSAGE_LAYOUT, Unroutable
-from relayd.core.stamps import stamps
-from relayd.core.topic_names import topic_fault
+from relayd.mapping import connect_json, type_oids
+from relayd.mapping.position_headers import stamps
+from relayd.mapping.router import MESSAGE_LAYOUT, Unroutable
+from relayd.mapping.row import Column
+from relayd.mapping.topic_names import topic_fault
 from tests.mapping.routed import route, router, table
 
 quick = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))

@@ -8,8 +8,8 @@ from dev.postgres import Postgres
 from dev.processes import wait_until
 from dev.programs import POSTGRES_MAJORS
 from dev.proxy import Proxy
+from tests.harness.damage import create_topic, delete_topic, numbered_events, ordered, report, values
 from tests.harness.database import OUTBOX_COLUMNS, Database
-from tests.repair.damage import create_topic, delete_topic, numbered_events, ordered, report, values
 
 EXACTLY_ONCE = {"delivery": "exactly_once"}
 

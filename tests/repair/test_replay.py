@@ -8,15 +8,8 @@ from confluent_kafka import Producer
 
 from dev.programs import default_postgres_major
 from dev.proxy import Proxy
+from tests.harness.damage import add_partitions, create_topic, key_that_goes, ordered, report, values
 from tests.harness.topics import set_limit
-from tests.repair.damage import (
-    add_partitions,
-    create_topic,
-    key_that_goes,
-    ordered,
-    report,
-    values,
-)
 
 
 @contextmanager

@@ -4,9 +4,9 @@ import signal
 
 import pytest
 
-from relayd.operations.spill import IN_MEMORY
+from relayd.repair.external_sort import IN_MEMORY
 from tests.faults.workload import Workload
-from tests.repair.damage import (
+from tests.harness.damage import (
     add_partitions,
     create_topic,
     delete_topic,

@@ -12,7 +12,7 @@ from importlib.resources import files
 import psycopg
 import structlog
 
-from relayd.core.faults import NeedsOperator, Reason, Transient
+from relayd.errors import NeedsOperator, Reason, Transient
 from relayd.postgres.connection import Connection
 from relayd.postgres.schema import VERSION, lock_schema, schema_state
 

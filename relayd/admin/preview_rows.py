@@ -1,0 +1,144 @@
+"""The rows that `preview` shows: read from the outbox, or made from a JSON file."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import psycopg
+from psycopg import sql
+
+from relayd.errors import ConfigError
+from relayd.mapping import type_oids
+from relayd.mapping.functions import NOT_JSON, Members, member_json, member_text
+from relayd.mapping.record import Unroutable
+from relayd.mapping.router import MESSAGE_LAYOUT
+from relayd.mapping.row import Column, Layout, Row
+from relayd.postgres.catalog import Table
+from relayd.postgres.connection import Connection, describe
+from relayd.postgres.rows import Ordered
+from relayd.text import suggestion
+
+MAX_FILE_BYTES = 64 * 2**20
+
+
+class Rows(NamedTuple):
+    layout: Layout
+    rows: list[Row]
+
+
+def read_objects(path: Path) -> list[bytes]:
+    """One JSON object, an array of them, or one on each line. `-` is standard input."""
+    try:
+        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError([f"{path}: cannot be read: {error.strerror}"]) from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ConfigError([f"{path}: is larger than {MAX_FILE_BYTES // 2**20} MiB; preview a sample of it"])
+    try:
+        values = msgspec.json.Decoder(msgspec.Raw).decode_lines(data.decode("utf-8-sig"))
+        if len(values) == 1 and bytes(values[0]).startswith(b"["):
+            values = msgspec.json.decode(values[0], type=list[msgspec.Raw])
+        for value in values:
+            _members(bytes(value))
+    except UnicodeDecodeError:
+        raise ConfigError([f"{path}: is not UTF-8 text; save it as UTF-8"]) from None
+    except NOT_JSON as error:
+        needed = "It needs an object for each row, keyed by column: alone, in an array, or one on each line"
+        raise ConfigError([f"{path}: {error}. {needed}."]) from None
+    return list(map(bytes, values))
+
+
+def _members(row: bytes) -> Members:
+    return msgspec.json.decode(row, type=Members)
+
+
+def as_messages(objects: Sequence[bytes]) -> Rows:
+    return Rows(MESSAGE_LAYOUT, [(content,) for content in objects])
+
+
+def as_written(objects: Sequence[bytes], path: Path) -> Rows:
+    """With no table to ask, a column has the type that its values have in the file."""
+    documents = list(map(_members, objects))
+    starts: dict[str, set[bytes]] = {}
+    for document in documents:
+        for name, value in document.items():
+            starts.setdefault(name, set()).add(bytes(value)[:1])
+    layout = tuple(Column(name, _type_of(found - {b"n"})) for name, found in starts.items() if name)
+
+    def cell(column: Column, value: msgspec.Raw | None) -> bytes | None:
+        if value is None or column.type_oid == type_oids.JSON:
+            return None if value is None else member_json(value)
+        text = member_text(value, column.name)
+        return text and text[:1] if column.type_oid == type_oids.BOOL else text
+
+    try:
+        return Rows(layout, [[cell(column, row.get(column.name)) for column in layout] for row in documents])
+    except Unroutable as error:
+        raise ConfigError([f"{path}: {error.detail}"]) from None
+
+
+def _type_of(starts: set[bytes]) -> int:
+    if not starts or b'"' in starts:
+        return type_oids.TEXT
+    if starts <= {b"t", b"f"}:
+        return type_oids.BOOL
+    return type_oids.JSON if starts & {b"{", b"[", b"t", b"f"} else type_oids.NUMERIC
+
+
+def as_stored(conn: Connection, table: Table, objects: Sequence[bytes], path: Path) -> Rows:
+    """Postgres converts each member to its column's type, so the bytes are those of an inserted row."""
+    known = [column.name for column in table.layout] + table.generated
+    names = dict.fromkeys(name for row in objects for name in _members(row))
+    if unknown := [name for name in names if name not in known]:
+        raise ConfigError(
+            f"{path}: {table.name} has no column {name!r}; {suggestion(name, known)}" for name in unknown
+        )
+    rows = sql.Literal(f"[{b','.join(objects).decode()}]")
+    source = sql.SQL("json_populate_recordset(NULL::{}, {})").format(_verbatim(table.name), rows)
+    return _select(conn, table, source, str(path))
+
+
+def from_table(conn: Connection, ordered: Ordered, where: str | None, limit: int) -> Rows:
+    """The newest rows, oldest first, if there is a column to tell them by."""
+    table, order_by = ordered
+    source = sql.SQL("{} WHERE ({}\n) {} LIMIT {}").format(
+        _verbatim(table.name),
+        _verbatim(where or "true"),
+        _verbatim(f"ORDER BY {order_by} DESC" if order_by else ""),
+        limit,
+    )
+    layout, rows = _select(conn, table, source, "--where" if where else table.name)
+    return Rows(layout, rows[::-1] if order_by else rows)
+
+
+def _verbatim(text: Any) -> sql.SQL:
+    return sql.SQL(text)
+
+
+def _select(conn: Connection, table: Table, source: sql.Composable, origin: str) -> Rows:
+    columns = sql.SQL(", ").join(sql.Identifier(column.name) for column in table.layout)
+    query = sql.SQL("SELECT {} FROM {}").format(columns, source).as_bytes(conn)
+    conn.read_only = True
+    try:
+        with conn.transaction():
+            if conn.info.parameter_status("server_encoding") == "SQL_ASCII":
+                conn.execute("SET LOCAL client_encoding = 'SQL_ASCII'")  # the bytes as the stream has them
+            # Prepared, so that it is one statement and cannot end the read-only transaction.
+            result = conn.execute(query, prepare=True).pgresult
+    except (
+        psycopg.DataError,
+        psycopg.ProgrammingError,
+        psycopg.IntegrityError,
+        psycopg.InternalError,
+    ) as error:
+        if isinstance(error, psycopg.errors.InsufficientPrivilege):
+            raise
+        raise ConfigError([f"{origin}: {describe(error)}"]) from None
+    assert result is not None
+    cells = range(result.nfields)
+    return Rows(
+        table.layout, [[result.get_value(row, cell) for cell in cells] for row in range(result.ntuples)]
+    )

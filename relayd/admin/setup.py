@@ -1,0 +1,134 @@
+"""Setting up from the command line, beside whichever relays are running."""
+
+from collections.abc import Collection
+from contextlib import closing
+
+import structlog
+
+from relayd.admin import emit_function
+from relayd.errors import CommandError, ConfigError, NeedsOperator, Reason
+from relayd.postgres import partitions, provision
+from relayd.postgres.catalog import read_catalog, read_table
+from relayd.postgres.connection import connect
+from relayd.postgres.drift import require_intact, require_mappable, table_faults
+from relayd.postgres.schema import VERSION, SlotRecord, read_record, require_set_up
+from relayd.postgres.slot_lock import Holder
+from relayd.settings.model import Settings
+
+log = structlog.get_logger()
+
+
+def sql_for_dba(settings: Settings, *, create_table: bool) -> list[str]:
+    with closing(connect(settings.postgres)) as conn:
+        catalog = read_catalog(conn, settings)
+        for name, table in catalog.tables.items():
+            if table or not create_table:
+                for fault in table_faults(settings, name, table):
+                    raise fault
+        (role, may_stream) = conn.one(
+            "SELECT quote_ident(rolname), rolreplication OR rolsuper OR to_regrole('rds_replication') IS NOT NULL "
+            "FROM pg_roles WHERE rolname = current_user"
+        )
+        grant = [] if may_stream else [f"ALTER ROLE {role} REPLICATION"]
+        return grant + provision.needs_of(conn, settings, catalog).statements
+
+
+def emit_functions(settings: Settings, *, create_table: bool) -> dict[str, str]:
+    """Each function's definition, by name. A table of another shape is an error only if no outbox fits."""
+    functions: dict[str, str] = {}
+    problems = []
+    with closing(connect(settings.postgres)) as conn:
+        tables = read_catalog(conn, settings).tables
+        for name, outbox in settings.outboxes.items():
+            table = tables.get(name)
+            if outbox.table and table is None and not create_table:
+                for fault in table_faults(settings, name, table):
+                    raise fault
+            try:
+                if outbox.messages:
+                    functions |= emit_function.for_messages(settings.postgres.slot, outbox.messages)
+                    continue
+                (*_, schema, table_name) = conn.one(
+                    "SELECT current_schema()::text || parse_ident(%s)",
+                    [table.name if table else outbox.table],
+                )[0]
+                columns = (
+                    {c.name: c.type_oid for c in table.layout} if table else emit_function.DEFAULT_COLUMNS
+                )
+                functions |= emit_function.for_table(
+                    settings.postgres.slot, schema or "public", table_name, columns
+                )
+            except ConfigError as error:
+                problems.append(f"outboxes.{name}: {error}")
+    if not functions:
+        raise ConfigError(problems)
+    for problem in problems:
+        log.warning("no emit function", reason=problem)
+    return functions
+
+
+def define(settings: Settings, functions: Collection[str]) -> None:
+    with closing(connect(settings.postgres)) as conn, conn.transaction():
+        provision.run_or_explain(conn, list(functions))
+
+
+def trust_partitions(settings: Settings, names: Collection[str]) -> list[str]:
+    """Take the operator's word that these hold no rows that are still to be sent. Returns their full names."""
+    slot = settings.postgres.slot
+    with closing(connect(settings.postgres)) as conn, conn.transaction():
+        if (found_format := require_set_up(conn, slot).format) < VERSION:
+            raise NeedsOperator(
+                Reason.SCHEMA_VERSION,
+                f"Schema relayd has format {found_format}. Run this with the relays' version of relayd, or after a "
+                "relay of this version has taken over.",
+            )
+        found = {
+            oid: (outbox, leaf)
+            for outbox, table in read_catalog(conn, settings).tables.items()
+            if table
+            for oid, leaf in table.leaves.items()
+        }
+        trusted = []
+        for name in names:
+            partition = read_table(conn, name, where="--trust-partition")
+            leaves = (
+                [oid for oid in (partition.oid, *partition.descendants) if oid in found] if partition else []
+            )
+            if not leaves or (partition and partition.kind == "p" and not partition.is_partition):
+                problem = f"{name} is not a partition of an outbox. `relayd check` lists those in doubt."
+                raise ConfigError([f"--trust-partition: {problem}"])
+            for oid in leaves:
+                outbox, leaf = found[oid]
+                partitions.save(conn, slot, outbox, {oid: leaf})
+                trusted.append(leaf.name)
+        return trusted
+
+
+def set_up(settings: Settings, *, create_table: bool, adopt: bool, forget: Collection[str]) -> SlotRecord:
+    slot = settings.postgres.slot
+    with closing(connect(settings.postgres)) as conn:
+        record, catalog = read_record(conn, slot), read_catalog(conn, settings)
+        settled = record and record.ready and {o.name for o in record.outboxes} == settings.outboxes.keys()
+        if record and settled and not forget:
+            require_intact(settings, record, catalog)
+            require_mappable(settings, catalog)
+            return record
+        with closing(Holder(settings.postgres)) as holder:
+            # Another first set-up is worth waiting for; a relay that streams is not.
+            while not holder.acquire(wait=2):
+                if (record := read_record(conn, slot)) and record.ready:
+                    if not forget and {o.name for o in record.outboxes} == settings.outboxes.keys():
+                        return record
+                    raise CommandError(
+                        f"A running relay holds slot {slot}, and only the holder changes it. "
+                        + (
+                            "Stop the relays, then run this again."
+                            if forget
+                            else "Restart the relays with this config."
+                        ),
+                    )
+            if forget:
+                provision.forget(conn, settings, forget)
+            if create_table:
+                provision.create_tables(conn, settings)
+            return provision.provision(conn, holder, settings, adopt=adopt)

@@ -1,0 +1,88 @@
+"""The state of a slot and its relays, from Postgres alone, so that it can be had while no relay runs."""
+
+import math
+import time
+from datetime import datetime
+
+import msgspec
+
+from relayd.core.lsn import format_lsn
+from relayd.deadletters.queries import summarize
+from relayd.postgres import drift
+from relayd.postgres.catalog import read_catalog
+from relayd.postgres.connection import Connection
+from relayd.postgres.headroom import Headroom
+from relayd.postgres.schema import Halt, require_set_up
+from relayd.retention.sweep import paused_by
+from relayd.settings.model import Settings
+
+
+class Relay(msgspec.Struct):
+    """Postgres shows where another role connects from, and since when, only to members of pg_read_all_stats."""
+
+    pid: int  # of its process in Postgres
+    role: str
+    address: str | None
+    since: datetime | None
+    waits_for_standby: bool
+
+
+class Fault(msgspec.Struct):
+    reason: str
+    message: str
+
+
+class Status(msgspec.Struct, kw_only=True):
+    slot: str
+    database: str
+    delivery: str
+    active: bool
+    relay: Relay | None  # the slot's holder, which may be setting up or sending from the table
+    confirmed_lsn: str | None = None
+    lag_bytes: int | None = None
+    retained_bytes: int | None = None
+    safe_bytes: int | None = None
+    wal_bytes_per_second: float
+    headroom_seconds: float | None  # None if nothing will invalidate the slot
+    dead_letters: int
+    dead_letters_by_cause: dict[str, int]
+    held_keys: int
+    oldest_dead_letter_age_seconds: float | None
+    pending: str | None  # what has to be dealt with ahead of the stream
+    faults: list[Fault]
+    halt: Halt | None  # as a relay reported it, for a cause that Postgres does not show
+
+
+def read_status(conn: Connection, settings: Settings, headroom: Headroom) -> Status:
+    name = settings.postgres.slot
+    record, catalog = require_set_up(conn, name), read_catalog(conn, settings)
+    server, slot, letters = catalog.server, catalog.slot, summarize(conn, name)
+    left = headroom.measure(conn, catalog)
+    holder = conn.execute(
+        """SELECT pid, usename::text, host(client_addr) || ':' || client_port, backend_start,
+                  wait_event IS NOT DISTINCT FROM 'WaitForStandbyConfirmation'
+           FROM pg_stat_activity WHERE pid = %s""",
+        [server.holder_pid],
+    ).fetchone()
+    status = Status(
+        slot=name,
+        database=conn.info.dbname,
+        delivery=record.delivery,
+        active=bool(holder and slot and slot.active_pid == server.holder_pid),
+        relay=Relay(*holder) if holder else None,
+        wal_bytes_per_second=round(headroom.wal_rate, 1),
+        headroom_seconds=None if left is None or math.isinf(left) else round(left, 1),
+        dead_letters=sum(letters.by_cause.values()),
+        dead_letters_by_cause=letters.by_cause,
+        held_keys=letters.keys,
+        oldest_dead_letter_age_seconds=letters.oldest_commit
+        and round(time.time() - letters.oldest_commit, 1),
+        pending=paused_by(record),
+        faults=[Fault(fault.reason, str(fault)) for fault in drift.faults(settings, record, catalog)],
+        halt=record.halt,
+    )
+    if slot and not slot.invalid:
+        status.confirmed_lsn = format_lsn(slot.confirmed_lsn)
+        status.lag_bytes, status.retained_bytes = catalog.lag_bytes, catalog.retained_bytes
+        status.safe_bytes = slot.safe_wal_size
+    return status

@@ -1,0 +1,243 @@
+"""Removing the slot and what else relayd made for it. The outbox and the events' topics are never touched.
+
+The record is marked first and removed last, so a teardown that is interrupted keeps relays from starting, and can
+be run again. Only the slot itself must go: whatever else cannot be removed is reported, and holds nothing up.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import psycopg
+from confluent_kafka import KafkaException
+from psycopg import sql
+
+from relayd.admin import emit_function
+from relayd.errors import CommandError, Fault, NeedsOperator, Reason, Transient
+from relayd.kafka.admin import TIMEOUT, Cluster
+from relayd.kafka.inspection import reach
+from relayd.postgres import drift
+from relayd.postgres.catalog import lock_key, read_catalog, read_slot
+from relayd.postgres.connection import Connection, describe
+from relayd.postgres.migrations import own_tables
+from relayd.postgres.schema import SlotRecord, lock_schema, open_gap, read_record
+from relayd.relay.resume import Checkpoints, address_of
+from relayd.settings.model import Settings
+
+BEGUN = "A teardown of this slot was begun. Run `relayd teardown` again to finish it."
+
+# An Insert frame starts with its table's oid. A Message frame has a flag, a position and then its prefix.
+_PEEK = """
+SELECT count(*), count(*) FILTER (WHERE substr(data, 1, 5) = ANY (%(inserts)s::bytea[])
+    OR substr(data, 1, 2) = '\\x4d01'
+    AND EXISTS (SELECT FROM unnest(%(prefixes)s::bytea[]) p WHERE substr(data, 11, length(p)) = p))
+FROM pg_logical_slot_peek_binary_changes(%(slot)s, NULL, %(limit)s::int,
+    'proto_version', '1', 'publication_names', quote_ident(%(publication)s), 'messages', 'true')
+"""
+
+
+class Step(NamedTuple):
+    what: str
+    statements: list[str]
+
+
+class Teardown:
+    """Making one finds out what there is to remove, and changes nothing."""
+
+    def __init__(self, conn: Connection, settings: Settings, record: SlotRecord) -> None:
+        self.kept: list[str] = []  # on purpose
+        self.failed: list[str] = []  # each with the way to remove it
+        self._conn, self._settings, self._record = conn, settings, record
+        self._topic = address_of(settings.kafka, record).topic
+        self._cluster = self._find_cursor_topic()
+        self._steps = [*self._publication(), *self._functions()]
+        conn.configure({"lock_timeout": "5s"})
+
+    def removals(self) -> list[str]:
+        slot = self._record.slot
+        return [
+            *([f"slot {slot}"] if read_slot(self._conn, slot) else []),
+            *([f"topic {self._topic}"] if self._cluster else []),
+            *(step.what for step in [*self._steps, *self._memory()]),
+        ]
+
+    def seize(self) -> None:
+        """Become the slot's holder, until the connection ends."""
+        name = self._record.slot
+        free = self._conn.one("SELECT pg_try_advisory_lock(%s, %s)", lock_key(name))[0]
+        if not free or ((slot := read_slot(self._conn, name)) and slot.active_pid):
+            raise CommandError(
+                f"Slot {name} is in use. Stop every relay, standbys too, then run this again. "
+                "`relayd status` shows where the active one is.",
+            )
+        if slot and not slot.here:
+            raise NeedsOperator(
+                Reason.SLOT_UNUSABLE, f"Slot {name} now belongs to another database, so it is not relayd's."
+            )
+
+    def undelivered(self) -> list[str]:
+        """What would be lost, or might be. Call after `seize`."""
+        record = read_record(self._conn, self._record.slot)
+        if record is None or (record.open_gap and record.open_gap.found == BEGUN) or not record.ready:
+            return []
+        losses = []
+        if letters := self._conn.one(
+            "SELECT count(*) FROM relayd.dead_letters WHERE slot = %s", [record.slot]
+        )[0]:
+            losses.append(f"Dead letters wait: {letters}. Retry or discard them with `relayd dead-letters`.")
+        catalog = read_catalog(self._conn, self._settings)
+        gaps = list(drift.gaps(self._settings, record, catalog))
+        gaps += drift.unstreamed_rows(record, catalog)
+        if gaps:
+            losses.append(f"Events may have been missed. {gaps[0]}")
+        elif record.resend or any(outbox.backfill for outbox in record.outboxes) or self._slot_has_events():
+            losses.append(
+                "Some events are not yet delivered. Stop the writers, and run a relay until it catches up."
+            )
+        return losses
+
+    def _slot_has_events(self) -> bool:
+        outboxes = self._record.outboxes
+        oids = [
+            oid for outbox in outboxes if outbox.table_oid for oid in (outbox.table_oid, *outbox.partitions)
+        ]
+        params = {
+            "slot": self._record.slot,
+            "publication": self._record.publication,
+            "inserts": [b"I" + oid.to_bytes(4) for oid in oids],
+            "prefixes": [outbox.source.encode() + b"\0" for outbox in outboxes if not outbox.table_oid],
+        }
+        limit = 100
+        while True:  # a little at first, since Postgres gathers the whole answer before it gives any
+            frames, events = self._conn.one(_PEEK, params | {"limit": limit})
+            if events or frames < limit:
+                return bool(events)
+            limit = min(frames * 10, 2**31 - 1)
+
+    def run(self) -> list[str]:
+        """Returns what was removed. Call after `seize`."""
+        conn, name, removed = self._conn, self._record.slot, []
+        with conn.transaction():  # a role that may not drop slots fails here, and leaves no mark
+            open_gap(conn, name, "teardown", BEGUN)
+            if read_slot(conn, name):
+                conn.execute("SELECT pg_drop_replication_slot(%s)", [name])
+                removed.append(f"slot {name}")
+        if self._cluster:
+            deletion = self._cluster.admin.delete_topics([self._topic], request_timeout=TIMEOUT)[self._topic]
+            if error := deletion.exception():
+                self._topic_stays(error.args[0].str())
+            else:
+                removed.append(f"topic {self._topic}")
+        with conn.transaction():
+            # As set-up of another slot does.
+            lock_schema(conn)
+            conn.execute(
+                "UPDATE relayd.slots SET made_publication = true WHERE %s AND publication_oid = %s::oid",
+                [self._record.made_publication, self._record.publication_oid],
+            )
+            removed += [step.what for step in [*self._steps, *self._memory()] if self._attempt(step)]
+        return removed
+
+    def _attempt(self, step: Step) -> bool:
+        try:
+            with self._conn.transaction():
+                for statement in step.statements:
+                    self._conn.execute(statement.encode())
+        except (psycopg.ProgrammingError, psycopg.InternalError, psycopg.errors.LockNotAvailable) as error:
+            script = " ".join(f"{statement};" for statement in step.statements)
+            self.failed.append(f"{step.what}: {describe(error)}. Have a DBA run: {script}")
+            return False
+        return True
+
+    def _find_cursor_topic(self) -> Cluster | None:
+        """The cluster, if the topic is there and is known to be this server's and no original's."""
+        kafka = self._settings.kafka
+        if kafka.cursor_topic:
+            self.kept.append(
+                f"topic {kafka.cursor_topic}, which kafka.cursor_topic names and others may share"
+            )
+            return None
+        try:
+            if not kafka.bootstrap_servers:
+                raise Transient(Reason.KAFKA, "kafka.bootstrap_servers is not set")
+            cluster = reach(kafka)
+            checkpoints = Checkpoints(cluster, self._record)
+        except (Fault, KafkaException) as fault:
+            if self._record.has_checkpoint and self._record.system_id == self._conn.system_id:
+                self._topic_stays(str(fault))
+            return None
+        if checkpoints.newest is None or checkpoints.written_from(self._conn.instance):
+            return checkpoints.topic and cluster
+        self.kept.append(
+            f"topic {self._topic}, which another server may be using: this one is a copy, or has restarted since a "
+            f"relay last ran. If it is no copy, run: {self._deletion()}"
+        )
+        return None
+
+    def _deletion(self) -> str:
+        return f"kafka-topics.sh --bootstrap-server HOST:PORT --delete --topic {self._topic}"
+
+    def _topic_stays(self, why: str) -> None:
+        self.failed.append(f"topic {self._topic}: {why.rstrip('.')}. Run: {self._deletion()}")
+
+    def _publication(self) -> Iterator[Step]:
+        record = self._record
+        found = self._conn.execute(
+            """SELECT quote_ident(pubname), (SELECT string_agg(slot, ', ') FROM relayd.slots
+                                             WHERE publication_oid = p.oid AND slot <> %s)
+               FROM pg_publication p WHERE oid = %s::oid""",
+            [record.slot, record.publication_oid],
+        )
+        for name, others in found.fetchall():
+            if others:
+                self.kept.append(f"publication {name}, which slot {others} uses too")
+            elif not record.made_publication:
+                self.kept.append(f"publication {name}, which relayd did not make")
+            else:
+                yield Step(f"publication {name}", [f"DROP PUBLICATION {name}"])
+
+    def _functions(self) -> Iterator[Step]:
+        found = self._conn.execute(
+            """SELECT format('%%s.%%I', pronamespace::regnamespace, proname), p.oid::regprocedure::text
+               FROM pg_proc p JOIN pg_description d ON (d.classoid, d.objoid) = ('pg_proc'::regclass, p.oid)
+               WHERE description = %s ORDER BY 1""",
+            [emit_function.comment(self._record.slot)],
+        )
+        for name, signature in found.fetchall():
+            yield Step(f"function {name}", [f"DROP FUNCTION {signature}"])
+
+    def _memory(self) -> Iterator[Step]:
+        """Nothing cascades: the outbox itself may be in this schema, and a user's view may depend on it."""
+        conn, slot, tables = self._conn, self._record.slot, own_tables(self._record.format)[::-1]
+        deletions = [
+            f"DELETE FROM relayd.{t} WHERE slot = {sql.quote(slot)}" for t in tables if t != "format"
+        ]
+        yield Step(f"the records of slot {slot} in schema relayd, dead letters included", deletions)
+        last, shared = conn.one(
+            """SELECT NOT EXISTS (SELECT FROM relayd.slots WHERE slot <> %s),
+                      EXISTS (SELECT FROM pg_depend d WHERE refclassid = 'pg_namespace'::regclass
+                              AND refobjid = 'relayd'::regnamespace AND deptype = 'n'
+                              AND NOT EXISTS (SELECT FROM pg_depend WHERE objid = d.objid AND deptype = 'i')
+                              AND NOT (classid = 'pg_class'::regclass AND objid = ANY (%s::regclass[])))""",
+            [slot, [f"relayd.{table}" for table in tables]],
+        )
+        drop = f"DROP TABLE {', '.join(f'relayd.{table}' for table in tables)}"
+        if last:
+            yield (
+                Step("relayd's tables", [drop])
+                if shared
+                else Step("schema relayd", [drop, "DROP SCHEMA relayd"])
+            )
+
+
+def find(conn: Connection, settings: Settings) -> Teardown | None:
+    """None if there is nothing of relayd's."""
+    name = settings.postgres.slot
+    if record := read_record(conn, name):
+        return Teardown(conn, settings, record)
+    if read_slot(conn, name):
+        raise NeedsOperator(
+            Reason.SLOT_UNKNOWN,
+            f"Slot {name} exists, but database {conn.info.dbname} has no record of it, so it may be another "
+            f"program's. If you are sure that it is not: `SELECT pg_drop_replication_slot('{name}');`",
+        )
+    return None

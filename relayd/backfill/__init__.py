@@ -1,0 +1,1 @@
+"""Sending the rows that an outbox had before it joined."""

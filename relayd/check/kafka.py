@@ -1,0 +1,231 @@
+"""Whether Kafka will take the events, and keep them."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from relayd.check.findings import Findings
+from relayd.check.sample import Sample
+from relayd.core.partition_queues import TopicFacts
+from relayd.errors import Reason
+from relayd.kafka import cursor_topic, inspection
+from relayd.kafka.admin import TIMEOUT, Cluster, for_delivery
+from relayd.kafka.clients import classify
+from relayd.kafka.cursor_topic import CursorAddress
+from relayd.kafka.inspection import Health
+from relayd.kafka.producer import PARTITIONERS
+from relayd.postgres.partition_counts import Count, in_use
+from relayd.postgres.schema import SlotRecord
+from relayd.relay.resume import address_of, cursor_lost
+from relayd.settings.model import Settings
+from relayd.text import spell_bytes
+
+MOST_TOPICS = 500
+SMALL_LIMIT = 500_000  # bytes; about half of what a broker takes by default
+
+
+class KafkaCheck:
+    def __init__(
+        self,
+        cluster: Cluster,
+        settings: Settings,
+        record: SlotRecord | None,
+        counts: Mapping[str, Count],
+        sample: Sample,
+        findings: Findings,
+    ) -> None:
+        self._cluster, self._settings, self._record = cluster, settings, record
+        self._counts, self._sample, self._findings = counts, sample, findings
+        self._metadata = cluster.admin.list_topics(timeout=TIMEOUT)
+        self._broker = cluster.broker_config()
+        self._server, self._acl = settings.kafka.server_option, settings.kafka.acl_command
+        unborn = CursorAddress.of(settings.kafka, settings.postgres.slot, "ID")
+        self._cursor = address_of(settings.kafka, record) if record else unborn
+
+    def run(self) -> None:
+        kafka, findings = self._settings.kafka, self._findings
+        protocol = kafka.properties.get("security.protocol")
+        spoken = protocol.get_secret_value().upper() if protocol else "PLAINTEXT"
+        findings.ok(
+            "connection",
+            f"Kafka at {kafka.bootstrap_servers}, brokers: {len(self._metadata.brokers)}, {spoken}.",
+        )
+        if not spoken.startswith("SASL") and (kafka.username or kafka.password):
+            findings.warn(
+                "credentials",
+                f"kafka.username and kafka.password are not used with {spoken}. In kafka.properties, set "
+                "security.protocol to SASL_SSL, and sasl.mechanism.",
+            )
+        if self._settings.delivery != "exactly_once":
+            self._topics(self._cursor_topic())
+            return
+        with ThreadPoolExecutor() as pool:
+            refusal = pool.submit(inspection.transaction_refusal, kafka, f"{self._cursor.id}.check")
+            self._topics(self._cursor_topic())
+            if error := refusal.result():
+                prefix = f"relayd.{self._settings.postgres.slot}."
+                fix = self._acl(f"--transactional-id {prefix} --resource-pattern-type prefixed", "Write")
+                findings.fail(
+                    "transactions",
+                    f"No transaction could be started. {classify(error)}",
+                    fix if "AUTHORIZ" in error.name() else None,
+                )
+        wanted = int(self._broker.get("transaction.state.log.replication.factor", 1))
+        if wanted > len(self._metadata.brokers) and "__transaction_state" not in self._metadata.topics:
+            findings.fail(
+                "transactions",
+                f"Kafka wants {wanted} replicas of its transaction log and has too few brokers, so no transaction "
+                "can start. Add brokers, or lower transaction.state.log.replication.factor and "
+                "transaction.state.log.min.isr on them.",
+            )
+
+    def _alter(self, names: Sequence[str], setting: str) -> str:
+        return "\n".join(
+            f"kafka-configs.sh {self._server} --alter --topic {name} --add-config {setting}"
+            for name in names[:5]
+        )
+
+    def _topics(self, own: list[str]) -> None:
+        findings, largest = self._findings, self._sample.largest
+        sent_to = sorted(self._counts.keys() & self._metadata.topics.keys())
+        names = list(
+            dict.fromkeys([*sorted(largest), *self._sample.matching(self._metadata.topics), *sent_to])
+        )
+        if len(names) > MOST_TOPICS:
+            findings.warn("topics", f"Only {MOST_TOPICS} of {len(names)} topics were examined.")
+        usable: dict[str, TopicFacts] = {}
+        for name, found in self._cluster.describe(names[:MOST_TOPICS]).items():
+            verdict = for_delivery(name, found, self._settings.delivery)
+            if isinstance(verdict, TopicFacts):
+                usable[name] = verdict
+            elif verdict.cause == Reason.MISSING_TOPIC:
+                self._missing(name)
+            else:
+                fix = self._acl(f"--topic {name}", "Write", "DescribeConfigs")
+                (findings.fail if name in largest else findings.warn)(
+                    verdict.cause,
+                    f"Events for {name} would wait as dead letters: {verdict.detail}.",
+                    fix if verdict.cause == Reason.NOT_AUTHORIZED else None,
+                )
+        if not names:
+            findings.ok("topics", "No topic is known yet: the routes take the names from rows.")
+            if (
+                not self._settings.kafka.create_topics
+                and self._broker.get("auto.create.topics.enable") == "false"
+            ):
+                findings.warn(
+                    Reason.MISSING_TOPIC,
+                    "No topic matches the routes, and Kafka creates none by itself, so events would wait as dead "
+                    "letters. Create the topics, or set kafka.create_topics.",
+                )
+        if usable:
+            limit = spell_bytes(min(facts.limit for facts in usable.values()))
+            findings.ok("topics", f"relayd may write records of up to {limit} to {_some(list(usable))}.")
+        health = inspection.health(self._cluster, [*usable, *own])
+        self._sizes(usable)
+        self._durability(health)
+        self._order(usable, health)
+
+    def _missing(self, name: str) -> None:
+        findings, absent = self._findings, f"Topic {name} does not exist"
+        fix = f"kafka-topics.sh {self._server} --create --topic {name} --partitions 6"
+        if not self._cluster.creates_topics():
+            message = "so its events would wait as dead letters. Set kafka.create_topics, or run:"
+            findings.fail(Reason.MISSING_TOPIC, f"{absent}, {message}", fix)
+        elif error := self._cluster.create([name], validate_only=True).get(name):
+            why = error.str()
+            findings.fail(
+                Reason.MISSING_TOPIC, f"{absent}, and relayd could not create it: {why.rstrip('.')}.", fix
+            )
+        else:
+            findings.ok(Reason.MISSING_TOPIC, f"{absent} yet; relayd will create it.")
+
+    def _sizes(self, usable: dict[str, TopicFacts]) -> None:
+        for name, facts in usable.items():
+            largest = self._sample.largest.get(name, 0)
+            if facts.limit < max(largest, SMALL_LIMIT):
+                found = f", and a sampled row makes one of {spell_bytes(largest)}" * (largest > facts.limit)
+                self._findings.warn(
+                    "size_limit",
+                    f"Topic {name} takes records of up to {spell_bytes(facts.limit)}{found}. Larger ones become "
+                    "dead letters. Unless message.max.bytes in kafka.properties sets that limit, raise it with:",
+                    self._alter([name], f"max.message.bytes={max(2 * largest, 1_048_588)}"),
+                )
+
+    def _durability(self, health: dict[str, Health]) -> None:
+        flawed = defaultdict[str, list[str]](list)
+        for name, topic in health.items():
+            least = int(topic.config.get("min.insync.replicas", 1))
+            flaws = {
+                "stuck": topic.in_sync < min(least, topic.replicas),
+                "few": topic.replicas < 3,
+                "lax": topic.replicas >= 3 and least < 2,
+                "strict": least > topic.replicas,
+                "unclean": topic.config.get("unclean.leader.election.enable") == "true",
+            }
+            for flaw in filter(flaws.get, flaws):
+                flawed[flaw].append(name)
+        findings, lost = self._findings, "can lose events that relayd has confirmed"
+        if names := flawed["stuck"]:
+            findings.fail(
+                "in_sync",
+                f"Too few replicas of {_some(names)} are in sync to take writes. Bring the brokers back:",
+                f"kafka-topics.sh {self._server} --describe --under-min-isr-partitions",
+            )
+        if names := flawed["few"]:
+            findings.warn(
+                "replication",
+                f"With fewer than 3 replicas of {_some(names)}, losing a broker stops writes or {lost}. "
+                "Add replicas with kafka-reassign-partitions.sh.",
+            )
+        if names := flawed["lax"]:
+            message = f"One replica alone may acknowledge writes to {_some(names)}, which {lost}."
+            findings.warn("in_sync", message, self._alter(names, "min.insync.replicas=2"))
+        if names := flawed["strict"]:
+            message = f"min.insync.replicas exceeds the replicas of {_some(names)}; some brokers then refuse writes."
+            least = max(min(health[name].replicas for name in names) - 1, 1)
+            findings.warn("in_sync", message, self._alter(names, f"min.insync.replicas={least}"))
+        if names := flawed["unclean"]:
+            message = f"A replica that is behind may become leader of {_some(names)}, which {lost}."
+            findings.warn(
+                "unclean_election", message, self._alter(names, "unclean.leader.election.enable=false")
+            )
+
+    def _order(self, usable: dict[str, TopicFacts], health: dict[str, Health]) -> None:
+        kafka = self._settings.kafka
+        counts = {name: in_use(self._counts, name, facts) for name, facts in usable.items()}
+        for name, facts in usable.items():
+            if counts[name] < facts.partitions:
+                self._findings.warn(
+                    "unused_partitions",
+                    f"Topic {name} has {facts.partitions} partitions. relayd keeps hashing keys over {counts[name]}, "
+                    "so that none moves. To use them all once the consumers have caught up, run:",
+                    f"relayd repartition {name} --wait-for GROUP",
+                )
+        counts = {name: count for name, count in counts.items() if count > 1 and health[name].readable}
+        if not (counts and self._sample.by_key):
+            return
+        partitioner = PARTITIONERS[kafka.partitioner]
+        keys = inspection.oldest_keys(kafka, counts)
+        if moved := sorted({name for name, place, key in keys if partitioner(key, counts[name]) != place}):
+            self._findings.warn(
+                "keys_moved",
+                f"Old records of {_some(moved)} are not in the partition where their keys go now, so a consumer can "
+                "meet a key's events out of order until it has read past those. Either it was repartitioned, or the "
+                f"earlier producer did not use {kafka.partitioner}: then set kafka.partitioner to match it.",
+            )
+
+    def _cursor_topic(self) -> list[str]:
+        """The topic, if it exists."""
+        with self._findings.noting_faults():
+            if cursor_topic.find_topic(self._cluster, self._cursor):
+                return [self._cursor.topic]
+            if self._record and self._record.has_checkpoint:
+                raise cursor_lost(self._cursor, self._record)
+            cursor_topic.create_topic(self._cluster, self._cursor, validate_only=True)
+            self._findings.ok("cursor_topic", "relayd will create a topic for its checkpoint.")
+        return []
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

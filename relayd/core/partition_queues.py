@@ -1,0 +1,98 @@
+"""Getting a record into its partition without letting it overtake.
+
+A broker that has no state for a producer on a partition accepts any sequence number. If the first batch is
+refused for a passing reason and a second is already on its way, the second is stored and the first never is.
+So a partition is cold until one record has been acknowledged there, and others wait here meanwhile. That
+needs the partition to be chosen here, and not by the client library.
+
+Records of warm partitions wait too, until the loop's turn ends, and go one partition at a time. The client library
+sends and frees by partition; having each one's records together in memory nearly halves what that costs.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from itertools import starmap
+from typing import Any, NamedTuple, TypeAlias
+
+from relayd.core.ack_tracker import Batch, Report
+from relayd.mapping.router import Routed
+
+# confluent_kafka.Producer.produce. It is called by position, because keywords double its cost:
+# topic, value, key, partition, callback, None, timestamp, headers.
+Produce: TypeAlias = Callable[..., None]
+_CALLBACK = 4
+Partitioner: TypeAlias = Callable[[bytes, int], int]
+
+
+class TopicFacts(NamedTuple):
+    partitions: int
+    limit: int  # the most bytes of key, value and headers in one record
+    compacted: bool = False
+    timestamps: range = range(2**63)  # those it takes, in milliseconds
+    expires: bool = True  # by age or size
+    id: str = ""  # new when the topic is deleted and made again
+
+
+class Topic:
+    __slots__ = ("facts", "limit", "name", "opening", "partitions", "waiting", "warm")
+
+    def __init__(self, name: str, facts: TopicFacts) -> None:
+        self.name = name
+        self.partitions = facts.partitions  # that keys are hashed over; the topic may have more
+        self.waiting: defaultdict[int, list[tuple[Any, ...]]] = defaultdict(list)  # arguments, by partition
+        self.opening: set[int] = set()  # cold partitions with one record on its way
+        self.learn(facts)
+        self.cool()
+
+    def learn(self, facts: TopicFacts) -> None:
+        self.facts = facts
+        self.limit = facts.limit
+
+    def cool(self) -> None:
+        """Brokers forget an idle producer, so warmth must not be trusted for long."""
+        self.warm = [False] * self.facts.partitions
+
+
+class Lanes:
+    def __init__(self, produce: Produce, partitioner: Partitioner) -> None:
+        self.produce = produce
+        self.partitioner = partitioner
+        self.due: set[Topic] = set()  # those that may have records to hand over
+        self._keyless = 0
+
+    def send(self, batch: Batch, topic: Topic, routed: Routed) -> None:
+        _, key, value, headers, partition, timestamp, size = routed
+        if partition < 0 and key is not None:
+            partition = self.partitioner(key, topic.partitions)
+        elif partition < 0:
+            self._keyless += 1
+            partition = self._keyless // 64 % topic.partitions  # in runs, so that they batch
+        batch.topics.append(topic.name)
+        batch.bytes += size
+        record = (topic.name, value, key, partition, batch.on_delivery, None, timestamp, headers)
+        topic.waiting[partition].append(record)
+        self.due.add(topic)
+
+    def hand_over(self) -> None:
+        """Give the producer every record that may go."""
+        while self.due:
+            topic = self.due.pop()
+            for partition in list(topic.waiting):
+                if topic.warm[partition]:
+                    deque(starmap(self.produce, topic.waiting.pop(partition)), 0)
+                elif partition not in topic.opening:
+                    self._open(topic, partition)
+
+    def _open(self, topic: Topic, partition: int) -> None:
+        first = topic.waiting[partition].pop(0)
+        if not topic.waiting[partition]:
+            del topic.waiting[partition]
+
+        def on_delivery(error: object, report: Report) -> None:
+            if first[_CALLBACK](error, report):
+                topic.opening.remove(partition)
+                topic.warm[partition] = True
+                self.due.add(topic)
+
+        topic.opening.add(partition)
+        self.produce(*first[:_CALLBACK], on_delivery, *first[_CALLBACK + 1 :])

@@ -1,0 +1,315 @@
+"""From frames to dispatched events: the hot loop."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from operator import length_hint
+from typing import NamedTuple
+
+from relayd.core import pgoutput
+from relayd.core.ack_tracker import Batch
+from relayd.core.checkpoint import Forked, Mark
+from relayd.core.dispatch import Dispatcher, Source, UnknownTopics
+from relayd.core.lsn import History, format_lsn
+from relayd.core.pgoutput import PARSE_ERRORS, MalformedFrame
+from relayd.mapping.position_headers import COMMIT_TIME_HEADER, POSITION_HEADER, Stamps
+from relayd.mapping.router import MESSAGE_LAYOUT, Routed, Router, Unroutable
+from relayd.mapping.row import Column, Layout, Row
+
+_FIRST_USER_TYPE = 10_000
+
+
+class Origin(NamedTuple):
+    """Which outbox a table feeds. Commits before `start_lsn` were read from the table itself."""
+
+    outbox: str
+    start_lsn: int = 0
+
+
+class UnvettedLayout(Exception):
+    """Postgres described a table again, as it does after the table has left and rejoined the publication.
+
+    Nothing more may be sent until the catalog has been seen intact beyond this commit.
+    """
+
+
+class _Table(NamedTuple):
+    decode: Callable[[bytes], Row]
+    source: Source
+    start_lsn: int
+
+
+class Reader:
+    """Put frames into `frames`, and call `read` until none is left."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        tables: Mapping[int, Origin],
+        prefixes: Mapping[bytes, str],
+        generation: str,
+        history: History,
+        resume: Mark,
+        confirmed_lsn: int,
+    ) -> None:
+        self.frames: list[bytes] = []
+        self.vetted_lsn = 0
+        self.catalog: Mapping[int, Layout] = {}  # knows more of each column than the stream tells
+        self.received_lsn = confirmed_lsn
+        self.reply_wanted = False
+        self.in_transaction = False
+        self.ignored_messages = 0  # with an outbox's prefix, but not transactional
+
+        self._dispatcher = dispatcher
+        self._origins = tables
+        self._prefixes = prefixes
+        self._generation = generation.encode()
+        self._history = history
+        self._routers: Mapping[str, Router] = {}
+        self._layouts: dict[int, Layout] = {}
+        self._tables: dict[bytes, _Table] = {}  # by the head of their Insert frames
+        self._routes: dict[bytes, Callable[[bytes, Stamps | None], Routed | None]] = {}  # likewise
+        self._messages: dict[bytes, Source] = {}
+
+        self._resume = resume
+        # The slot will send the mark's transaction again. Until it has, nothing proves that this is the same log.
+        self._seeking = confirmed_lsn <= resume.commit_lsn
+        self._lsn = confirmed_lsn
+        self._last = (resume.commit_lsn, resume.commit_time, resume.xid), resume.events
+        self._begin = (0, 0, 0)
+        self._ordinal = (
+            0  # counts every insert and message, routed or not, so that it is the same on a replay
+        )
+        self._careful_until = max(resume.lsn, resume.commit_lsn + 1, *(t.start_lsn for t in tables.values()))
+        self._timeline_end = 0
+        self._template = self._position = b""
+
+    def use(self, routers: Mapping[str, Router]) -> None:
+        """Route every later event with these."""
+        self._routers = routers
+        for oid in self._layouts.keys() & self._origins.keys():
+            self._plan(oid)
+        self._messages = {
+            prefix: Source(outbox, MESSAGE_LAYOUT, routers[outbox].plan(MESSAGE_LAYOUT))
+            for prefix, outbox in self._prefixes.items()
+        }
+
+    def read(self, batch: Batch) -> None:
+        """Deal with the frames. If this raises, the frame at fault is untouched and still the first in line."""
+        frames = iter(self.frames)
+        try:
+            self._read(batch, frames)
+            self.frames = []
+        except Exception as stop:
+            self.frames = self.frames[-length_hint(frames) - 1 :]
+            if isinstance(stop, UnknownTopics):
+                stop.names.update(self._dispatcher.unknown(self._topics_ahead()))
+            if isinstance(stop, PARSE_ERRORS):
+                raise MalformedFrame(self.frames[0]) from None
+            raise
+        finally:
+            self.received_lsn = max(self.received_lsn, self._lsn)
+            if not self._seeking:
+                batch.lsn = self._lsn
+                # Part-way through the events that it passes over, it has not gone back.
+                begin, events = max((self._begin, self._ordinal), self._last) if self._ordinal else self._last
+                batch.mark = Mark(self._resume.timeline, max(self._lsn, self._resume.lsn), *begin, events)
+
+    def _read(self, batch: Batch, frames: Iterator[bytes]) -> None:
+        # Everything the usual event needs is a local. It goes from here straight into its lane; every
+        # other case takes the dispatcher's longer way to the same end.
+        dispatcher, routes = self._dispatcher, self._routes
+        topics, held = {} if dispatcher.tracing else dispatcher.topics, dispatcher.holds.keys
+        due, partitioner = dispatcher.lanes.due, dispatcher.lanes.partitioner
+        on_delivery, sent_to, commit_times = batch.on_delivery, batch.topics, batch.commit_times
+        insert_head, epoch = pgoutput.INSERT_HEAD, pgoutput.POSTGRES_EPOCH
+        unpack_begin, unpack_commit = pgoutput.unpack_begin, pgoutput.unpack_commit
+        ordinal, position = self._ordinal, self._position
+        committed_at = pgoutput.unix_time(self.commit_time)
+        time_stamp = COMMIT_TIME_HEADER, b"%d" % (self.commit_time + epoch)
+        usual = self.in_transaction and self._begin[0] >= self._careful_until
+        sent_bytes = 0
+        # An event is mostly like the one before, which spares two look-ups.
+        last_head = route = last_names = topic = None
+        try:
+            for frame in frames:
+                head = frame[insert_head]
+                if head != last_head:
+                    last_head = head
+                    kind = head[0] if head else 0
+                    route = routes.get(head) if kind == 73 and usual else None  # Insert
+                if route is not None:
+                    try:
+                        routed = route(frame, (time_stamp, (POSITION_HEADER, position % ordinal)))
+                    except Unroutable:
+                        pass
+                    else:
+                        if routed is None:
+                            batch.dropped += 1
+                            ordinal += 1
+                            continue
+                        names, key, value, headers, partition, timestamp, size = routed
+                        if names is not last_names:
+                            last_names, topic = names, topics.get(names)
+                            if topic is not None:
+                                due.add(topic)
+                        if (
+                            topic is not None
+                            and key is not None
+                            and size <= topic.limit
+                            and partition < 0
+                            and timestamp == 0
+                            and not (held and key in held)
+                        ):
+                            name, partition = topic.name, partitioner(key, topic.partitions)
+                            record = name, value, key, partition, on_delivery, None, timestamp, headers
+                            topic.waiting[partition].append(record)
+                            sent_to.append(name)
+                            commit_times.append(committed_at)
+                            sent_bytes += size
+                            ordinal += 1
+                            continue
+                        if not dispatcher.offer(batch, routed, committed_at):
+                            ordinal += 1
+                            continue
+                if kind == 66 and not self.in_transaction:  # Begin
+                    self._begin = commit_lsn, commit_time, _ = unpack_begin(frame)
+                    usual = commit_lsn >= self._careful_until
+                    if self._seeking or commit_lsn >= self._timeline_end:
+                        self._check_begin()
+                    position = self._template % commit_lsn
+                    commit_time += epoch
+                    committed_at, time_stamp = commit_time * 1e-6, (COMMIT_TIME_HEADER, b"%d" % commit_time)
+                    self.in_transaction = True
+                elif kind == 67 and self.in_transaction:  # Commit
+                    (end_lsn,) = unpack_commit(frame)
+                    if end_lsn > self._lsn:
+                        self._lsn = end_lsn
+                    if ordinal and not self._seeking:
+                        self._last = self._begin, ordinal
+                    ordinal = 0
+                    self.in_transaction = usual = False
+                else:
+                    self._position = position
+                    ordinal += self._read_other(batch, frame, ordinal)
+        finally:
+            self._ordinal, self._position = ordinal, position
+            batch.bytes += sent_bytes
+
+    @property
+    def commit_time(self) -> int:
+        """Of the newest transaction."""
+        return self._begin[1]
+
+    def _check_begin(self) -> None:
+        commit_lsn, resume = self._begin[0], self._resume
+        timeline, self._timeline_end = self._history.at(commit_lsn)
+        self._template = b"%s-%08X-%%016X-%%%%016X" % (self._generation, timeline)
+        if self._seeking and commit_lsn >= resume.commit_lsn:
+            if self._begin != (resume.commit_lsn, resume.commit_time, resume.xid):
+                raise self._mark_not_found()
+            self._seeking = False
+
+    def _mark_not_found(self) -> Forked:
+        mark = self._resume
+        return Forked(
+            f"transaction {mark.xid}, relayed from {format_lsn(mark.commit_lsn)}, is not in its log"
+        )
+
+    def _read_other(self, batch: Batch, frame: bytes, ordinal: int) -> bool:
+        """True if the frame takes an ordinal."""
+        if frame[0] == pgoutput.KEEPALIVE:
+            self._read_keepalive(frame)
+            return False
+        kind = frame[pgoutput.KIND]
+        if kind == pgoutput.MESSAGE:
+            transactional, prefix, content = pgoutput.parse_message(frame)
+            source = self._messages.get(prefix)
+            if not transactional:  # it may belong to a transaction that rolled back
+                self.ignored_messages += source is not None
+                return False
+            if self._is_new(frame, ordinal) and source:
+                self._dispatch(batch, source, (content,), ordinal)
+            return True
+        if kind == pgoutput.INSERT:
+            table, oid = self._tables.get(frame[pgoutput.INSERT_HEAD]), pgoutput.table_of(frame)
+            if oid not in self._layouts or (table is None and oid in self._origins):
+                raise MalformedFrame(frame, "it does not match any table that was described")
+            if self._is_new(frame, ordinal) and table and self._begin[0] >= table.start_lsn:
+                if table.source.plan.is_new(row := table.decode(frame)):
+                    self._dispatch(batch, table.source, row, ordinal)
+                else:
+                    batch.dropped += 1
+            return True
+        if kind == pgoutput.RELATION:
+            self._read_relation(frame)
+        elif kind not in pgoutput.IGNORED:
+            raise MalformedFrame(frame, "no such frame can come here")
+        return False
+
+    def _read_keepalive(self, frame: bytes) -> None:
+        lsn, _, reply_wanted = pgoutput.unpack_keepalive(frame)
+        self.reply_wanted |= reply_wanted
+        self.received_lsn = max(self.received_lsn, lsn)
+        if not self.in_transaction:
+            if self._seeking and lsn > self._resume.commit_lsn:
+                raise self._mark_not_found()
+            self._lsn = max(self._lsn, lsn)
+
+    def _read_relation(self, frame: bytes) -> None:
+        oid, layout = pgoutput.table_of(frame), pgoutput.parse_layout(frame)
+        if oid in self._origins and self._begin[0] >= self.vetted_lsn:
+            raise UnvettedLayout
+        known = {column.name: column for column in self.catalog.get(oid, ())}
+        layout = tuple(_describe(column, known.get(column.name)) for column in layout)
+        before = self._layouts.get(oid)
+        self._layouts[oid] = layout
+        if oid in self._origins and layout != before:
+            for stale in (self._tables, self._routes):
+                stale.pop(pgoutput.insert_head(oid, len(before or ())), None)
+            self._plan(oid)
+
+    def _plan(self, oid: int) -> None:
+        layout, (outbox, start_lsn) = self._layouts[oid], self._origins[oid]
+        plan = self._routers[outbox].plan(layout)
+        head = pgoutput.insert_head(oid, len(layout))
+        self._tables[head] = _Table(
+            pgoutput.row_decoder(len(layout)), Source(outbox, layout, plan), start_lsn
+        )
+        self._routes[head] = plan.route_frame
+
+    def _is_new(self, frame: bytes, ordinal: int) -> bool:
+        commit_lsn, resume = self._begin[0], self._resume
+        if not self.in_transaction:
+            raise MalformedFrame(frame, "it is outside any transaction")
+        if (commit_lsn, ordinal) < (resume.commit_lsn, resume.events):
+            return False
+        if resume.commit_lsn < commit_lsn < resume.lsn:
+            raise Forked(f"it has an event at {format_lsn(commit_lsn)}, where there was none before")
+        return True
+
+    def _dispatch(self, batch: Batch, source: Source, row: Row, ordinal: int) -> None:
+        committed_at = pgoutput.unix_time(self.commit_time)
+        self._dispatcher.dispatch(batch, source, row, self._position % ordinal, committed_at)
+
+    def _topics_ahead(self) -> set[str]:
+        """The topics of the frames in line, so that they can all be looked up in one round trip."""
+        names: set[str] = set()
+        if self._begin[0] < self._careful_until:  # they may never be sent, and a look-up can create a topic
+            return names
+        for frame in self.frames:
+            if route := self._routes.get(frame[pgoutput.INSERT_HEAD]):
+                with suppress(Unroutable, *PARSE_ERRORS):
+                    routed = route(frame, None)
+                    names.update(routed[0] if routed else ())
+            elif frame[pgoutput.KIND : pgoutput.KIND + 1] == b"R":
+                break
+        return names
+
+
+def _describe(streamed: Column, known: Column | None) -> Column:
+    """The stream has the type as it was when the row was written, but names a domain and not its base type."""
+    if known is None:
+        return streamed
+    if streamed.type_oid >= _FIRST_USER_TYPE:
+        return known
+    return known._replace(type_oid=streamed.type_oid, type_modifier=streamed.type_modifier)

@@ -1,0 +1,1 @@
+"""Storing events that cannot be sent, and redriving them."""

@@ -1,0 +1,347 @@
+"""The dead-letter store, as the slot's holder uses it."""
+
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import groupby
+from typing import TypeVar
+
+import msgspec
+
+from relayd.core.checkpoint import CursorRecord, Mark
+from relayd.core.dead_letter import Action, Changes, Holds, Letter, Refusal
+from relayd.deadletters.redrive import Page
+from relayd.errors import Effect, Reason, Transient
+from relayd.mapping.row import Layout
+from relayd.postgres.catalog import lock_key
+from relayd.postgres.connection import Connection
+from relayd.postgres.schema import update_slot
+
+T = TypeVar("T")
+
+PAGE_EVENTS, PAGE_BYTES = 5000, 8 << 20
+
+_COLUMNS = {
+    "id": "int8",
+    "topic": "text",
+    "cause": "text",
+    "detail": "text",
+    "due_ms": "int8",
+    "outbox": "text",
+    "event_id": "text",
+    "position": "text",
+    "in_order": "bool",
+    "layout": "text",
+    "fields": "bytea[]",
+    "key": "bytea",
+    "done": "text[]",
+    "attempts": "int4",
+    "committed_at": "timestamptz",
+    "size": "int8",
+    "slot": "text",
+}
+
+# Those that an operator asked for; and those whose cause may have cleared, unless they wait behind one whose has not.
+# This only spares work. The release itself decides what may go, from all earlier letters of each key.
+_DUE = """
+WITH asked AS MATERIALIZED (
+    SELECT DISTINCT letter FROM relayd.dead_letter_actions
+    WHERE slot = %(slot)s AND outcome IS NULL AND letter > %(after)s ORDER BY letter LIMIT %(limit)s
+)
+SELECT id, size FROM relayd.dead_letters l
+WHERE slot = %(slot)s AND id > %(after)s AND id <= %(last)s AND (
+    %(all)s OR id IN (TABLE asked) OR due_ms <= %(now)s OR cause = ANY (%(clearing)s) AND topic <> ALL (%(refused)s)
+    OR cause = 'held' AND NOT EXISTS (
+        SELECT FROM relayd.dead_letters head
+        WHERE slot = l.slot AND sha256(key) = sha256(l.key) AND id < l.id AND cause <> 'held' AND topic IN (l.topic, '')
+        AND (id <= %(after)s OR (id IN (TABLE asked) OR due_ms <= %(now)s
+                                 OR cause = ANY (%(clearing)s) AND topic <> ALL (%(refused)s)) IS NOT TRUE)))
+ORDER BY id LIMIT %(limit)s
+"""
+
+
+@lru_cache(maxsize=256)
+def _encode_layout(layout: Layout) -> str:
+    return msgspec.json.encode(layout).decode()
+
+
+@lru_cache(maxsize=256)
+def decode_layout(text: str) -> Layout:
+    return msgspec.json.decode(text, type=Layout)
+
+
+def _storable(text: str | None) -> str | None:
+    """Row data may hold what a text column cannot, in any server encoding."""
+    if text is None or (text.isascii() and "\0" not in text):
+        return text
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
+def _writer_key(slot: str) -> tuple[int, int]:
+    """An advisory lock that only marks the session which is writing to the slot's store."""
+    family, member = lock_key(slot)
+    return family + 1, member
+
+
+def take_over(conn: Connection, slot: str, newest_epoch: int) -> int:
+    """Shut the last holder out of the store. It may have frozen half-way through a write, with its locks.
+
+    Returns the new epoch. That is above the checkpoint's `newest_epoch` too, which a failover may have lost.
+    """
+    conn.execute(
+        """SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+           WHERE locktype = 'advisory' AND objsubid = 2 AND classid = %s AND objid = %s
+           AND datname = current_database() AND usename = current_user""",
+        _writer_key(slot),
+    )
+    query = "UPDATE relayd.slots SET epoch = greatest(epoch, %s) + 1 WHERE slot = %s RETURNING epoch"
+    return int(conn.one(query, [newest_epoch, slot])[0])
+
+
+def drop_positions(conn: Connection, slot: str) -> None:
+    """A restore or failover can bring back a letter that was discarded, after later events of its key were sent.
+
+    With its position, a consumer that keeps a high-water mark would take it for a repeat.
+    """
+    conn.execute("UPDATE relayd.dead_letters SET in_order = false WHERE slot = %s AND in_order", [slot])
+
+
+class Store:
+    """Every write is one transaction that fails if another relay has taken over, and that is safe to repeat."""
+
+    def __init__(self, slot: str, epoch: int) -> None:
+        self._slot = slot
+        self._epoch = epoch
+
+    @contextmanager
+    def writing(self, conn: Connection) -> Iterator[None]:
+        with conn.transaction():
+            conn.execute("SET LOCAL lock_timeout = '5s'")
+            conn.execute("SELECT pg_advisory_xact_lock_shared(%s, %s)", _writer_key(self._slot))
+            mine = conn.execute(
+                "UPDATE relayd.slots SET revision = revision + 1 WHERE slot = %s AND epoch = %s",
+                [self._slot, self._epoch],
+            )
+            if not mine.rowcount:
+                raise Transient(Reason.DEPOSED, "Another relay has taken over the slot.")
+            yield
+
+    def write(self, conn: Connection, change: Callable[[Connection, str], T]) -> T:
+        """Make any other change to what belongs to the slot, whose name `change` is given."""
+        with self.writing(conn):
+            return change(conn, self._slot)
+
+    def reconcile(self, conn: Connection, cursor: CursorRecord | None) -> int:
+        """Bring the store into line with what Kafka committed. Returns the last letter's id."""
+        with self.writing(conn):
+            last: int = conn.one(
+                "UPDATE relayd.slots SET last_letter = greatest(last_letter, %s) WHERE slot = %s RETURNING last_letter",
+                [cursor.last_letter if cursor else 0, self._slot],
+            )[0]
+            conn.execute("DELETE FROM relayd.dead_letters WHERE slot = %s AND id > %s", [self._slot, last])
+            for topic, ids in cursor.released.items() if cursor else ():
+                conn.execute(
+                    """UPDATE relayd.dead_letters SET done = done || %(topic)s::text
+                       WHERE slot = %(slot)s AND id = ANY (%(ids)s) AND %(topic)s <> ALL (done)""",
+                    {"slot": self._slot, "topic": topic, "ids": ids},
+                )
+        return last
+
+    def load_holds(self, conn: Connection) -> Holds:
+        holds = Holds()
+        for key, topic, count, size in conn.cursor(binary=True).stream(
+            "SELECT key, topic, count(*), sum(size)::bigint FROM relayd.dead_letters WHERE slot = %s GROUP BY 1, 2",
+            [self._slot],
+            size=1000,
+        ):
+            holds.adjust(key, topic, count, size)
+        return holds
+
+    def stage(self, conn: Connection, letters: list[Letter]) -> int:
+        """Write letters as provisional, ahead of the Kafka commit that passes over their events."""
+        with self.writing(conn):
+            self._replace(conn, [letter.id for letter in letters], letters)
+        return self._replicated(conn)
+
+    def settle(self, conn: Connection, changes: Changes, mark: Mark | None, *, staged: bool) -> int:
+        """Record what Kafka now has. Returns a log position at or past this write."""
+        added = [] if staged else changes.added
+        with self.writing(conn):
+            self._replace(
+                conn,
+                [*(letter.id for letter in added), *changes.rewritten],
+                [*added, *filter(None, changes.rewritten.values())],
+            )
+            for outcome in set(changes.outcomes.values()):
+                conn.execute(
+                    "UPDATE relayd.dead_letter_actions SET outcome = %s WHERE id = ANY (%b::bigint[])",
+                    [outcome, [action for action, given in changes.outcomes.items() if given == outcome]],
+                )
+            if changes.added:
+                # With the mark, a replay passes over these events: none is stored twice, or again once settled.
+                update_slot(conn, self._slot, last_letter=changes.added[-1].id)
+                if mark:
+                    self._write_mark(conn, mark)
+        return self._replicated(conn)
+
+    def save_mark(self, conn: Connection, mark: Mark) -> None:
+        with self.writing(conn):
+            self._write_mark(conn, mark)
+
+    def _write_mark(self, conn: Connection, mark: Mark) -> None:
+        """One that knows of no transaction leaves the stored one its place, in case the slot moves back."""
+        conn.execute(
+            """UPDATE relayd.slots SET mark = coalesce(
+                   CASE WHEN %(vague)s THEN mark || jsonb_build_object('progress', %(progress)s::text) END,
+                   %(mark)s::jsonb) WHERE slot = %(slot)s""",
+            {
+                "vague": not mark.commit_lsn,
+                "progress": mark.progress,
+                "mark": msgspec.json.encode(mark).decode(),
+                "slot": self._slot,
+            },
+        )
+
+    def _replace(self, conn: Connection, ids: list[int], letters: Iterable[Letter]) -> None:
+        conn.execute(
+            "DELETE FROM relayd.dead_letters WHERE slot = %s AND id = ANY (%b::bigint[])", [self._slot, ids]
+        )
+        with conn.cursor().copy(
+            f"COPY relayd.dead_letters ({', '.join(_COLUMNS)}) FROM STDIN (FORMAT binary)".encode()
+        ) as copy:
+            copy.set_types(list(_COLUMNS.values()))
+            for letter in letters:
+                event = (
+                    letter.outbox,
+                    _storable(letter.event_id),
+                    letter.position and letter.position.decode(),
+                    letter.in_order,
+                    _encode_layout(letter.layout),
+                    list(letter.row),
+                    letter.key,
+                    letter.done,
+                    letter.attempts,
+                    datetime.fromtimestamp(letter.committed_at, UTC),
+                    letter.size,
+                    self._slot,
+                )
+                for topic, (cause, detail, due_ms) in letter.waits.items():
+                    copy.write_row((letter.id, topic, cause, _storable(detail), due_ms, *event))
+
+    def _replicated(self, conn: Connection) -> int:
+        """Wait, as the stream does, until the standbys in synchronized_standby_slots have the last write."""
+        (lsn,) = conn.one("SELECT pg_current_wal_flush_lsn()::text")
+        behind = """SELECT %(lsn)s::pg_lsn - '0/0', EXISTS (
+            SELECT FROM pg_replication_slots WHERE restart_lsn < %(lsn)s::pg_lsn AND slot_name = ANY (
+                regexp_split_to_array(lower(current_setting('synchronized_standby_slots', true)), '[\\s,"]+')))"""
+        deadline = time.monotonic() + 5
+        while (state := conn.one(behind, {"lsn": lsn}))[1]:
+            if time.monotonic() > deadline:
+                raise Transient(
+                    Reason.POSTGRES, "A standby in synchronized_standby_slots does not have them yet."
+                )
+            time.sleep(0.005)
+        return int(state[0])
+
+    def page(
+        self, conn: Connection, after: int, last: int, refused: Collection[str], *, everything: bool
+    ) -> tuple[Page, bool]:
+        """The next letters to look at, of those in `after` < id <= `last`, and whether there may be more."""
+        with conn.transaction():
+            # The table can fill far faster than its statistics follow, and only the indexes keep this linear.
+            conn.execute("SET LOCAL enable_sort = off; SET LOCAL enable_seqscan = off; SET LOCAL jit = off")
+            due = conn.execute(
+                _DUE,
+                {
+                    "slot": self._slot,
+                    "after": after,
+                    "last": last,
+                    "all": everything,
+                    "now": int(time.time() * 1000),
+                    "clearing": [reason for reason in Reason if reason.effect is Effect.HOLD_TOPIC],
+                    "refused": list(refused),
+                    "limit": PAGE_EVENTS,
+                },
+            ).fetchall()
+            ids, room = [], PAGE_BYTES
+            for letter_id, size in due:
+                ids.append(letter_id)
+                if (room := room - size) < 0:
+                    break
+            letters = self._letters(conn, ids)
+            page = Page(letters, self._actions(conn, ids), self._first_waiting(conn, letters))
+        return page, len(due) == PAGE_EVENTS or room < 0
+
+    def _letters(self, conn: Connection, ids: list[int]) -> list[Letter]:
+        rows = conn.execute(
+            f"SELECT {', '.join(_COLUMNS)} FROM relayd.dead_letters "
+            "WHERE slot = %s AND id = ANY (%b::bigint[]) ORDER BY id",
+            [self._slot, ids],
+            binary=True,
+        ).fetchall()
+        letters = []
+        for letter_id, group in groupby(rows, lambda row: row[0]):
+            copies = list(group)
+            outbox, event_id, position, in_order, layout, row, key = copies[0][5:12]
+            done, attempts, committed = copies[0][12:15]
+            letters.append(
+                Letter(
+                    id=letter_id,
+                    outbox=outbox,
+                    event_id=event_id,
+                    position=position and position.encode(),
+                    in_order=in_order,
+                    layout=decode_layout(layout),
+                    row=row,
+                    key=key,
+                    waits={copy[1]: Refusal(Reason(copy[2]), *copy[3:5]) for copy in copies},
+                    done=done,
+                    attempts=attempts,
+                    committed_at=committed.timestamp(),
+                )
+            )
+        return letters
+
+    def _actions(self, conn: Connection, ids: list[int]) -> dict[int, list[Action]]:
+        actions: dict[int, list[Action]] = {}
+        rows = conn.execute(
+            """SELECT letter, id, verb, topic, changes FROM relayd.dead_letter_actions
+               WHERE slot = %s AND outcome IS NULL AND letter = ANY (%b::bigint[])""",
+            [self._slot, ids],
+        )
+        for letter, *action in sorted(rows.fetchall()):  # ORDER BY would tempt the planner to the wrong index
+            actions.setdefault(letter, []).append(Action(*action))
+        return actions
+
+    def _first_waiting(self, conn: Connection, letters: list[Letter]) -> dict[tuple[bytes | None, str], int]:
+        if not letters:
+            return {}
+        rows = conn.execute(
+            # Hops through the index from each topic to the next, so a long queue costs no more than a short one.
+            """WITH RECURSIVE firsts(key, topic, id, next) AS (
+                   SELECT key, '' COLLATE "C", 0::bigint, '' COLLATE "C" FROM unnest(%(keys)b::bytea[]) key
+                   UNION ALL SELECT f.key, n.topic, n.id, n.topic || ' ' FROM firsts f, LATERAL (
+                       SELECT topic, id FROM relayd.dead_letters
+                       WHERE slot = %(slot)s AND sha256(key) = sha256(f.key) AND topic >= f.next
+                       AND id <> ALL (%(ids)b::bigint[]) ORDER BY topic, id LIMIT 1) n)
+               SELECT key, topic, id FROM firsts WHERE id > 0""",
+            {
+                "slot": self._slot,
+                "keys": list({letter.key for letter in letters if letter.key is not None}),
+                "ids": [letter.id for letter in letters],
+            },
+            binary=True,
+        )
+        return {(key, topic): first for key, topic, first in rows}
+
+    def end_pass(self, conn: Connection, routes: str) -> None:
+        """Close the requests whose letter has gone, and note which routes the letters are now filed under."""
+        with self.writing(conn):
+            conn.execute(
+                """UPDATE relayd.dead_letter_actions a SET outcome = 'gone' WHERE slot = %s AND outcome IS NULL
+                   AND NOT EXISTS (SELECT FROM relayd.dead_letters WHERE slot = a.slot AND id = a.letter)""",
+                [self._slot],
+            )
+            update_slot(conn, self._slot, routes=routes)

@@ -1,0 +1,137 @@
+"""Translate how Debezium reaches Postgres and Kafka. No secret is copied: a step names its variable."""
+
+import re
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from relayd.debezium.options import Options, is_placeholder
+
+_COPIED = {
+    "security.protocol": "security.protocol",
+    "sasl.mechanism": "sasl.mechanism",
+    "sasl.kerberos.service.name": "sasl.kerberos.service.name",
+    "compression.type": "compression.type",
+    "max.request.size": "message.max.bytes",
+}
+_LIBPQ_VARIABLES = {
+    "hostname": "PGHOST",
+    "port": "PGPORT",
+    "user": "PGUSER",
+    "dbname": "PGDATABASE",
+    "sslmode": "PGSSLMODE",
+    "sslrootcert": "PGSSLROOTCERT",
+    "sslcert": "PGSSLCERT",
+    "sslkey": "PGSSLKEY",
+}
+
+
+def postgres_settings(connector: Options) -> dict[str, Any]:
+    database, steps = connector.under("database"), connector.report.steps
+    known = {}
+    for name, variable in _LIBPQ_VARIABLES.items():
+        value = database.raw(name)
+        if is_placeholder(value) or (not value and name in ("hostname", "dbname")):
+            steps.append(f"Set {variable} to the value of database.{name}.")
+        elif value:
+            known[name] = value
+    if not known.get("port", "0").isdecimal():
+        database.refuse("port", "is not a whole number")
+    if database.raw("password"):
+        steps.append("Set RELAYD_POSTGRES__PASSWORD to the value of database.password.")
+    if database.raw("sslpassword"):
+        steps.append(
+            "Put the DSN in RELAYD_POSTGRES__DSN, and add database.sslpassword to it as sslpassword."
+        )
+    user, host, port, name = (known.pop(part, "") for part in ("user", "hostname", "port", "dbname"))
+    address = (
+        (f"{quote(user, safe='')}@" if user else "") + quote(host, safe="[]:,") + (f":{port}" if port else "")
+    )
+    query = f"?{urlencode(known, safe='/', quote_via=quote)}" if known else ""
+    settings = {"dsn": f"postgresql://{address}/{quote(name, safe='')}{query}"}
+
+    plugin = connector.text("plugin.name", "decoderbufs").lower()
+    if plugin != "pgoutput":
+        steps.append(
+            f"plugin.name is {plugin}, whose slot relayd cannot read. Run `relayd setup` to make a new slot "
+            "while Debezium still runs, let Debezium catch up, stop it, then `relayd run`. Events from the "
+            "overlap arrive twice. Drop Debezium's slot afterwards, or it will hold WAL."
+        )
+        return settings
+    steps.append("Stop the connector, run `relayd setup --adopt` to take over its slot, then `relayd run`.")
+    if connector.flag("slot.drop.on.stop"):
+        connector.refuse(
+            "slot.drop.on.stop", "makes Debezium drop the slot that relayd would take over. Turn it off"
+        )
+    slot = connector.text("slot.name", "debezium")
+    return settings | {"slot": slot, "publication": connector.text("publication.name", "dbz_publication")}
+
+
+def kafka_settings(connector: Options, worker: Options | None) -> dict[str, Any]:
+    steps = connector.report.steps
+    layers = [connector.under("producer.override"), *([worker.under("producer"), worker] if worker else [])]
+
+    def owner(name: str) -> Options:
+        return next((layer for layer in layers if layer.raw(name)), layers[0])
+
+    def known(name: str, variable: str) -> str:
+        if is_placeholder(value := owner(name).raw(name)):
+            steps.append(f"Set {variable} to the value of {owner(name).prefix}{name}.")
+            return ""
+        return value
+
+    partitioner = owner("partitioner.class").raw("partitioner.class")
+    if partitioner and not partitioner.endswith(".internals.DefaultPartitioner"):
+        owner("partitioner.class").refuse(
+            "partitioner.class", "chooses partitions in a way that relayd cannot follow"
+        )
+    if owner("partitioner.ignore.keys").flag("partitioner.ignore.keys"):
+        owner("partitioner.ignore.keys").refuse(
+            "partitioner.ignore.keys", "scatters a key, and relayd keeps it in order"
+        )
+    if owner("interceptor.classes").raw("interceptor.classes"):
+        connector.report.differences.append(
+            "interceptor.classes are Java, so what they add to records is not sent."
+        )
+
+    settings: dict[str, Any] = {}
+    if servers := known("bootstrap.servers", "RELAYD_KAFKA__BOOTSTRAP_SERVERS"):
+        settings["bootstrap_servers"] = servers
+    elif not owner("bootstrap.servers").raw("bootstrap.servers"):
+        steps.append("Set RELAYD_KAFKA__BOOTSTRAP_SERVERS to the worker's bootstrap.servers.")
+    properties = {
+        ours: value
+        for theirs, ours in _COPIED.items()
+        if (value := known(theirs, "RELAYD_KAFKA__PROPERTIES__" + ours.upper().replace(".", "_")))
+    }
+    if properties.get("security.protocol", "").upper() == "PLAINTEXT":
+        del properties["security.protocol"]
+    if properties.get("sasl.mechanism") == "AWS_MSK_IAM":
+        owner("sasl.mechanism").refuse("sasl.mechanism", "AWS_MSK_IAM is not supported")
+    elif re.fullmatch("PLAIN|SCRAM.*", properties.get("sasl.mechanism", "")):
+        steps.append("Set RELAYD_KAFKA__USERNAME and RELAYD_KAFKA__PASSWORD to those in sasl.jaas.config.")
+    elif "sasl.mechanism" in properties or owner("sasl.jaas.config").raw("sasl.jaas.config"):
+        steps.append("Put librdkafka's equivalents of sasl.jaas.config under kafka.properties.")
+    if any(owner(name).raw(name) for name in ("ssl.truststore.location", "ssl.truststore.certificates")):
+        steps.append("Export the trust store as PEM, and name it in kafka.properties as ssl.ca.location.")
+    if any(owner(name).raw(name) for name in ("ssl.keystore.location", "ssl.keystore.key")):
+        steps.append(
+            "Export the key store as PEM, name it in kafka.properties as ssl.certificate.location and "
+            "ssl.key.location, and put its password in RELAYD_KAFKA__PROPERTIES__SSL_KEY_PASSWORD."
+        )
+    return settings | ({"properties": properties} if properties else {}) | _topic_creation(connector)
+
+
+def _topic_creation(connector: Options) -> dict[str, Any]:
+    creation = connector.under("topic.creation")
+    counts = [creation.raw(f"default.{name}") for name in ("partitions", "replication.factor")]
+    simple = all(re.fullmatch(r"[1-9]\d{0,8}", count) for count in counts) and not creation.raw("groups")
+    if set(creation.names()) - {"enable"} - (creation.read if simple else set()):
+        connector.report.steps.append(
+            "relayd gives every topic that it creates the same partitions and replication, and no other "
+            "settings. Create beforehand those that need the rest of topic.creation.*."
+        )
+    return (
+        {"create_topics": dict(zip(("partitions", "replication"), map(int, counts), strict=True))}
+        if simple
+        else {}
+    )

@@ -1,0 +1,1 @@
+"""From a row to a Kafka record. No I/O."""

@@ -1,0 +1,19 @@
+"""The verdict that one row cannot become a record."""
+
+from relayd.errors import Reason
+
+
+class Unroutable(Exception):
+    """`detail` quotes the configuration, never the payload.
+
+    `key` and `topics` are filled in wherever they can be worked out, so that later events can wait behind
+    this one. `due_ms` says when a `not_due` event may go, in epoch milliseconds.
+    """
+
+    def __init__(self, cause: Reason, detail: str, *, due_ms: int | None = None) -> None:
+        super().__init__(detail)
+        self.cause = cause
+        self.detail = detail
+        self.due_ms = due_ms
+        self.key: bytes | None = None
+        self.topics: tuple[str, ...] | None = None

@@ -1,0 +1,363 @@
+"""The one way from a row to a record.
+
+A `Router` holds an outbox's mapping. For each layout of its table it compiles a `Plan`, whose `route` is a
+function written for just those columns and routes.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from relayd.errors import Reason
+from relayd.mapping import functions, type_oids
+from relayd.mapping.compiler import MESSAGE_LAYOUT, Compiler
+from relayd.mapping.functions import HEADER_OVERHEAD, Headers
+from relayd.mapping.matching import all_of, choose_route
+from relayd.mapping.model import (
+    Capture,
+    Debezium,
+    Encode,
+    Expression,
+    First,
+    Header,
+    Lookup,
+    Mapping,
+    Name,
+    Route,
+    SchemaCheck,
+    Shape,
+    Text,
+    constant,
+    unconverted,
+)
+from relayd.mapping.position_headers import STAMP_BYTES, Stamps
+from relayd.mapping.record import Unroutable
+from relayd.mapping.row import Layout, Row, renamed
+from relayd.mapping.topic_names import topic_fault
+
+__all__ = ["MESSAGE_LAYOUT", "Plan", "Routed", "Router", "Unroutable"]
+
+# Topics, key, value, headers, partition (-1: by key), timestamp in milliseconds (0: now), and an upper bound
+# on the bytes that key, value and headers take in a Kafka record. A plain tuple, since it is made per event.
+Routed: TypeAlias = tuple[tuple[str, ...], bytes | None, bytes | None, Headers, int, int, int]
+
+_RECORD_OVERHEAD = 12  # varints for the key's length, the value's length and the number of headers
+_TOPIC_CACHE_ENTRIES = 4096
+_TOPIC_CACHE_KEY_BYTES = 512
+_NULL_KEY_ADVICE = ". Events with no key have no order; set allow_null_key to send them anyway"
+
+
+class Router:
+    def __init__(self, mapping: Mapping, reserved_topics: frozenset[str], now: Callable[[], float]) -> None:
+        self.mapping = mapping
+        self.reserved_topics = reserved_topics
+        self.now = now
+
+    def check(self, layout: Layout) -> list[str]:
+        """What is wrong with the mapping, given this table."""
+        return self.plan(layout).problems
+
+    def plan(self, layout: Layout) -> "Plan":
+        """Never raises: rows that need a column which the layout lacks are unroutable."""
+        return Plan(self, renamed(layout, self.mapping.renamed_columns))
+
+
+class Plan:
+    """`route(row, stamps)` gives a record, or None for a dropped row. It raises only `Unroutable`."""
+
+    def __init__(self, router: Router, layout: Layout) -> None:
+        self._router = router
+        self._mapping = router.mapping
+        self._layout = layout
+        self._pieces: dict[Expression, Callable[[Row], Any]] = {}
+        compiler = Compiler(layout, self._mapping.zone)
+        body = _RouteWriter(compiler, router).body()
+        if self._mapping.id is not None:
+            compiler.text(self._mapping.id)
+        all_of(compiler, self._mapping.new_rows)
+        # The outbox's own key is read for an unroutable row, but is no problem if every route has another.
+        self.problems = list(compiler.problems)
+        if self._mapping.key is not None:
+            compiler.text(self._mapping.key)
+        self.needs = frozenset(compiler.needs)
+        self.route: Callable[[Row, Stamps | None], Routed | None] = compiler.function(
+            "row, stamps",
+            [
+                "try:",
+                *_indent(body),
+                f"except {compiler.bind(Unroutable)} as verdict:",
+                f"    {compiler.bind(self._locate)}(row, verdict)",
+                "    raise",
+            ],
+        )
+
+    @cached_property
+    def route_frame(self) -> Callable[[bytes, Stamps | None], Routed | None]:
+        """Like `route`, straight from an Insert frame. Its `Unroutable` names no key or topics."""
+        compiler = Compiler(self._layout, self._mapping.zone)
+        body = _RouteWriter(compiler, self._router).body()
+        if conditions := self._mapping.new_rows:
+            body = [f"if not ({all_of(compiler, conditions)}):", "    return None", *body]
+        return compiler.function("frame, stamps", body, from_frame=True)
+
+    def is_new(self, row: Row) -> bool:
+        """For an insert in the log: False if an UPDATE only moved the row between partitions."""
+        with suppress(Unroutable):  # a row that cannot be judged is sent rather than lost
+            return bool(self._is_new(row))
+        return True
+
+    @cached_property
+    def _is_new(self) -> Callable[[Row], object]:
+        compiler = Compiler(self._layout, self._mapping.zone)
+        return compiler.function("row", [f"return {all_of(compiler, self._mapping.new_rows)}"])
+
+    def event_id(self, row: Row) -> str | None:
+        value = self._value(unconverted(self._mapping.id), row) if self._mapping.id else None
+        return None if value is None else value.decode(errors="backslashreplace").replace("\0", "\\x00")
+
+    def match(self, row: Row) -> int | None:
+        """The index of the route that takes this row, if that can be told."""
+        with suppress(Unroutable):
+            if number := self._choose(row):
+                return number - 1
+        return None
+
+    @cached_property
+    def _choose(self) -> Callable[[Row], int]:
+        compiler = Compiler(self._layout, self._mapping.zone)
+        return compiler.function("row", [f"return {choose_route(compiler, self._mapping.routes)}"])
+
+    def _value(self, expression: Expression, row: Row) -> bytes | None:
+        if expression not in self._pieces:
+            compiler = Compiler(self._layout, self._mapping.zone)
+            self._pieces[expression] = compiler.function("row", [f"return {compiler.text(expression)}"])
+        with suppress(Unroutable):
+            value: bytes | None = self._pieces[expression](row)
+            return value
+        return None
+
+    def _locate(self, row: Row, verdict: Unroutable) -> None:
+        """Work out as much as the row allows of where it would have gone."""
+        key = self._mapping.key
+        if (index := self.match(row)) is not None:
+            route = self._mapping.routes[index]
+            names = [self._value(topic, row) or b"" for topic in route.topics]
+            with suppress(Unroutable):
+                verdict.topics = _legal_topics(route.where, self._router.reserved_topics, *names) or None
+            if route.shape.key is None:
+                return
+            verdict.key = self._value(route.shape.key, row)
+        if verdict.key is None and key is not None:
+            verdict.key = self._value(key, row)
+
+
+def _indent(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _legal_topics(where: str, reserved: frozenset[str], *names: bytes, quote: bool = True) -> tuple[str, ...]:
+    topics = tuple(dict.fromkeys(name.decode(errors="replace") for name in names))
+    for topic in topics:
+        if fault := topic_fault(topic, reserved):
+            shown = repr(topic) if quote and len(topic) <= 100 else f"a name of {len(topic)} characters"
+            raise Unroutable(Reason.ILLEGAL_TOPIC, f"{where}: {shown} {fault}")
+    return topics
+
+
+def _remember(cache: dict[object, tuple[str, ...]], inputs: Any, topics: tuple[str, ...]) -> tuple[str, ...]:
+    values = inputs if isinstance(inputs, tuple) else (inputs,)
+    if sum(len(value or b"") for value in values) <= _TOPIC_CACHE_KEY_BYTES:
+        if len(cache) >= _TOPIC_CACHE_ENTRIES:
+            cache.clear()
+        cache[inputs] = topics
+    return topics
+
+
+def _conform(value: bytes, check: SchemaCheck, what: str) -> None:
+    if fault := check(functions.valid_json(value, what)):
+        raise Unroutable(Reason.SCHEMA, f"{what} {fault}")
+
+
+class _RouteWriter:
+    """Writes the statements of `Plan.route`."""
+
+    def __init__(self, compiler: Compiler, router: Router) -> None:
+        self._compiler = compiler
+        self._router = router
+        self._mapping = router.mapping
+
+    def body(self) -> list[str]:
+        compiler, routes = self._compiler, self._mapping.routes
+        # Routes that differ only in their conditions and constant topics share a branch.
+        branches: dict[object, int] = {None: 0}
+        codes = [
+            [compiler.fail(Reason.NO_ROUTE, f"{self._mapping.where}.routes: no route matches the event")]
+        ]
+        branch_of, fixed_topics = [0], [tuple[str, ...]()]
+        fixed = compiler.bind(fixed_topics)
+        for route in routes:
+            topics = self._fixed_topics(route)
+            likeness = (route.drop, route.refusal, route.shape, None if topics else route.topics)
+            if likeness not in branches:
+                branches[likeness] = len(codes)
+                codes.append(self._branch(route, f"{fixed}[number]" if topics else None))
+            branch_of.append(branches[likeness])
+            fixed_topics.append(topics)
+
+        def tree(low: int, high: int) -> list[str]:
+            if high - low == 1:
+                return codes[low]
+            middle = (low + high) // 2
+            return [
+                f"if branch < {middle}:",
+                *_indent(tree(low, middle)),
+                "else:",
+                *_indent(tree(middle, high)),
+            ]
+
+        if len(routes) == 1 and not routes[0].conditions:
+            return ["number = 1", *codes[1]]
+        choice = [
+            f"number = {choose_route(compiler, routes)} or 0",
+            f"branch = {compiler.bind(branch_of)}[number]",
+        ]
+        return [*choice, *tree(0, len(codes))]
+
+    def _fixed_topics(self, route: Route) -> tuple[str, ...]:
+        names = [name for topic in route.topics if (name := constant(topic)) is not None]
+        try:
+            topics = _legal_topics(f"{route.where}.topic", self._router.reserved_topics, *names)
+        except Unroutable as verdict:
+            self._compiler.problems[verdict.detail] = None
+            return ()
+        return topics if len(names) == len(route.topics) else ()
+
+    def _branch(self, route: Route, fixed_topics: str | None) -> list[str]:
+        compiler, mapping, shape = self._compiler, self._mapping, route.shape
+        if route.drop:
+            return ["return None"]
+        if route.refusal is not None:
+            for expression in (*route.topics, *filter(None, [shape.key])):
+                compiler.text(expression)  # the verdict names them, so their columns are needed
+            return [compiler.fail(Reason.REFUSED, f"{route.where}: {route.refusal}")]
+        lines = [f"topics = {fixed_topics or self._topics(route)}"]
+        size = "len(key)"
+        if shape.key is None or shape.allow_null_key:
+            lines.append(f"key = {compiler.text(shape.key) if shape.key else None}")
+            size = "len(key or b'')"
+        else:
+            lines.append(f"key = {compiler.required(shape.key, Reason.NULL_KEY, _NULL_KEY_ADVICE)}")
+        lines += self._value(shape)
+        lines += self._headers(shape, f"{size} + (len(value) if value else 0)")
+        partition, timestamp = "-1", "0"
+        if shape.partition is not None:
+            code, what = compiler.text(shape.partition), compiler.what(shape.partition)
+            partition = compiler.call(functions.integer, code, 0, 2**31 - 1, what, otherwise="-1")
+        if mapping.timestamp is not None:
+            code, what = self._time(mapping.timestamp), compiler.what(mapping.timestamp)
+            timestamp = compiler.call(functions.record_timestamp, code, mapping.zone, what, otherwise="0")
+        if mapping.due is not None:
+            now, what = self._router.now, compiler.what(mapping.due)
+            due = self._time(mapping.due)
+            lines.append(compiler.call(lambda at: functions.require_due(at, mapping.zone, now(), what), due))
+        return [*lines, f"return topics, key, value, headers, {partition}, {timestamp}, size"]
+
+    def _time(self, expression: Expression) -> str:
+        column = self._compiler.column(expression)
+        if column and column.type_oid in (type_oids.BOOL, type_oids.UUID, type_oids.TIME):
+            self._compiler.problems[
+                f"{expression.where}: column {column.name!r} cannot hold a point in time"
+            ] = None
+        return self._compiler.text(expression)
+
+    def _topics(self, route: Route) -> str:
+        """Names are built and checked once for each combination of the values that go into them."""
+        compiler = self._compiler
+        where = f"{route.where}.topic"
+        names = "".join(f", {compiler.required(topic)}" for topic in route.topics)
+        reserved = compiler.bind(self._router.reserved_topics)
+        inputs = dict.fromkeys(part for topic in route.topics for part in self._inputs(topic))
+        # A name cut from a payload must not reach the logs.
+        quote = all(isinstance(part, Name) and part != unconverted(route.shape.value) for part in inputs)
+        build = f"{compiler.bind(_legal_topics)}({compiler.bind(where)}, {reserved}{names}, quote={quote})"
+        cache: dict[object, tuple[str, ...]] = {}
+        key = f"({', '.join(map(compiler.text, inputs))})"
+        remember = f"{compiler.bind(_remember)}({compiler.bind(cache)}, {key}, {build})"
+        return f"{compiler.bind(cache.get)}({key}) or {remember}"
+
+    def _inputs(self, expression: Expression) -> list[Expression]:
+        """Expressions, as cheap as can be found, whose text settles this one's."""
+        match expression:
+            case Text():
+                return [
+                    i for part in expression.parts if not isinstance(part, bytes) for i in self._inputs(part)
+                ]
+            case Capture() | Lookup() | Encode(how="lower" | "upper"):
+                return self._inputs(expression.source)
+            case First():
+                inputs = [i for option in expression.options for i in self._inputs(option)]
+                if all(map(self._compiler.column, inputs)):
+                    return inputs
+        return [expression]
+
+    def _value(self, shape: Shape) -> list[str]:
+        compiler, policy = self._compiler, self._mapping.null_value
+        if policy == "dead_letter":
+            lines = [f"value = {compiler.required(shape.value)}"]
+        else:
+            lines = [f"value = {compiler.text(shape.value, strict=True)}" + " or b''" * (policy == "empty")]
+        if shape.schema is not None:
+            payload = unconverted(shape.value)
+            code = "value" if payload is shape.value else compiler.text(payload)
+            lines.append(compiler.call(_conform, code, shape.schema, compiler.what(payload)))
+        return lines
+
+    def _headers(self, shape: Shape, size: str) -> list[str]:
+        """Sets `headers` and `size`."""
+        compiler, mapping = self._compiler, self._mapping
+        named = [header for header in shape.headers if not compiler.lacks(header.value)]
+        lines, first, overhead = [], "", _RECORD_OVERHEAD
+        if isinstance(mapping.id, Debezium) and mapping.id_header is not None:
+            named.insert(0, Header(mapping.id_header, mapping.id))
+        elif mapping.id is not None and mapping.id_header is not None:
+            lines.append(f"event_id = {compiler.required(mapping.id)}")
+            first = f"({compiler.bind(mapping.id_header)}, event_id)"
+            overhead += _header_size(mapping.id_header)
+            size += " + len(event_id)"
+        lines += [f"headers = [{first}]", f"size = {size} + {overhead}"]
+        for header in named:
+            lines += self._header(header)
+        if mapping.headers_from is not None and not compiler.lacks(mapping.headers_from):
+            lines += self._spread(mapping.headers_from)
+        return [*lines, "if stamps is not None:", "    headers += stamps", f"    size += {STAMP_BYTES}"]
+
+    def _header(self, header: Header) -> list[str]:
+        compiler = self._compiler
+        code = compiler.required(header.value) if header.required else compiler.text(header.value)
+        lines = [f"header = {code}", "if header is not None:", *_indent(self._append(header.name, "header"))]
+        if isinstance(header.value, Debezium):  # which sends a NULL as a header with no value
+            lines += ["else:", *_indent(self._append(header.name, "None", "0"))]
+        return lines
+
+    def _append(self, name: str, value: str, length: str | None = None) -> list[str]:
+        return [
+            f"headers.append(({self._compiler.bind(name)}, {value}))",
+            f"size += {length or f'len({value})'} + {_header_size(name)}",
+        ]
+
+    def _spread(self, source: Expression) -> list[str]:
+        compiler, excluded = self._compiler, self._mapping.exclude_headers
+        compiler.expect_object(source)
+        names = frozenset(name for name in excluded if not name.endswith("*"))
+        prefixes = tuple(name[:-1] for name in excluded if name.endswith("*"))
+        spread = compiler.bind(functions.spreader(names, prefixes, compiler.what(source)))
+        return [
+            f"extra = {compiler.text(source)}",
+            "if extra and extra != b'{}':",
+            f"    size += {spread}(headers, extra)",
+        ]
+
+
+def _header_size(name: str) -> int:
+    return len(name.encode()) + HEADER_OVERHEAD

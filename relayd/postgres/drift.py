@@ -1,0 +1,280 @@
+"""Whether streaming would keep the promise, judged from the config, the record and the catalog.
+
+The same judgement is made before set-up, twice a second while streaming, and by `relayd check`. Identities
+are compared, not names: Postgres says nothing when a table stops being published.
+"""
+
+import re
+import shlex
+from collections.abc import Iterator
+
+from relayd.errors import RECOVER, RECOVER_OR_COPY, ConfigError, NeedsOperator, Reason
+from relayd.mapping import type_oids
+from relayd.mapping.row import Column
+from relayd.postgres import partitions
+from relayd.postgres.catalog import Catalog, Table
+from relayd.postgres.connection import stream_name
+from relayd.postgres.schema import OutboxRecord, SlotRecord
+from relayd.settings.model import Settings
+
+# Column names that tell whether applications change a value after the insert. The first pattern wins.
+_NAMES_A_STATE = re.compile(
+    "status|state|stage|phase|done|process|publish|sent|deliver|dispatch|complet|attempt|retr|updat|modif|archiv|delet"
+)
+_NAMES_AN_IDENTITY = re.compile(
+    "(id|key|name|type|topic|tenant|region|shard|bucket|seq|sequence|day|date|week|month|year)$"
+)
+
+
+def require_intact(settings: Settings, record: SlotRecord | None, catalog: Catalog) -> None:
+    for fault in faults(settings, record, catalog):
+        raise fault
+
+
+def faults(settings: Settings, record: SlotRecord | None, catalog: Catalog) -> Iterator[NeedsOperator]:
+    yield from server_faults(settings, catalog)
+    if record is not None and record.ready:
+        yield from gaps(settings, record, catalog)
+    for name, table in catalog.tables.items():
+        yield from table_faults(settings, name, table)
+    for outbox in record.outboxes if record else ():
+        if outbox.table_oid and outbox.membership is None:
+            yield NeedsOperator(
+                Reason.TABLE_CHANGED,
+                f"For a time, rows written to {outbox.source} could not reach the stream: another table had its "
+                f"name, or it had an unlogged partition or an inheriting table.",
+                RECOVER,
+            )
+    if record:  # last, so that the commands which settle this fault can tell that there is no other
+        yield from unstreamed_rows(record, catalog)
+
+
+def unstreamed_rows(record: SlotRecord, catalog: Catalog) -> Iterator[NeedsOperator]:
+    for outbox in record.outboxes:
+        table = catalog.tables.get(outbox.name)
+        if table and (names := sorted(leaf.name for leaf in partitions.doubted(outbox, table).values())):
+            yield NeedsOperator(
+                Reason.UNSTREAMED_ROWS,
+                f"{', '.join(names)} may hold rows of outbox {outbox.name} that never passed through the WAL: it was "
+                "attached with rows in it, or rewritten by ALTER TABLE, as SET LOGGED does. Unless they are not "
+                "wanted, send those that Kafka lacks with `relayd verify --repair`. "
+                f"Then run `{trust_command(names)}`.",
+            )
+
+
+def trust_command(names: list[str]) -> str:
+    return "relayd setup " + " ".join(f"--trust-partition {shlex.quote(name)}" for name in names)
+
+
+def other_cluster(record: SlotRecord, system_id: str | None) -> NeedsOperator | None:
+    if system_id in (None, record.system_id):
+        return None
+    return NeedsOperator(
+        Reason.DIFFERENT_CLUSTER,
+        f"Slot {record.slot} was set up on the cluster with system id {record.system_id}, and this is "
+        f"{system_id}: the database was restored, copied or upgraded.",
+        RECOVER_OR_COPY,
+    )
+
+
+def lapsed(record: SlotRecord, catalog: Catalog) -> list[str]:
+    """The outboxes whose rows are now missing the stream, for a cause that could be undone without a trace."""
+    return [
+        outbox.name
+        for outbox in record.outboxes
+        if (table := catalog.tables.get(outbox.name))
+        and outbox.membership is not None
+        and (table.oid != outbox.table_oid or table.unlogged or (table.kind == "r" and table.descendants))
+    ]
+
+
+def server_faults(settings: Settings, catalog: Catalog) -> Iterator[NeedsOperator]:
+    server, slot, name = catalog.server, catalog.slot, settings.postgres.slot
+    if server.wal_level != "logical":
+        yield NeedsOperator(
+            Reason.WAL_LEVEL,
+            f"Postgres has wal_level = {server.wal_level}, and relayd needs logical. "
+            "Run `ALTER SYSTEM SET wal_level = logical;` and restart Postgres.",
+        )
+    standbys = re.findall(r'"((?:[^"]|"")*)"|(\*)', server.synchronous_standby_names.lower())
+    if {"*", stream_name(name)} & {quoted or star for quoted, star in standbys}:
+        yield NeedsOperator(
+            Reason.SYNCHRONOUS_STANDBY,
+            f"synchronous_standby_names is {server.synchronous_standby_names!r}, which matches relayd: commits "
+            "would wait for Kafka, and relayd would count in place of a real replica. List the real standbys "
+            "by name: `ALTER SYSTEM SET synchronous_standby_names = 'name'; SELECT pg_reload_conf();`",
+        )
+    if slot and (slot.plugin != "pgoutput" or not slot.here or slot.two_phase):
+        found = (
+            "belongs to another database" if slot.plugin and not slot.here else f"has plugin {slot.plugin}"
+        )
+        yield NeedsOperator(
+            Reason.SLOT_UNUSABLE,
+            f"Slot {name} {'decodes two-phase commits' if slot.two_phase else found}. relayd needs a plain "
+            "pgoutput slot of this database. Set postgres.slot to another name.",
+        )
+
+
+def gaps(settings: Settings, record: SlotRecord, catalog: Catalog) -> Iterator[NeedsOperator]:
+    """Signs that events may have been missed since set-up."""
+    slot, publication = catalog.slot, catalog.publication
+    if record.open_gap:
+        yield record.open_gap
+    if fault := other_cluster(record, catalog.server.system_id):
+        yield fault
+        return
+    if slot is None or slot.invalid:
+        found = f"was invalidated ({slot.invalid})" if slot else "existed, and is now missing"
+        fix = RECOVER if slot else RECOVER_OR_COPY
+        yield NeedsOperator(
+            Reason.SLOT_LOST, f"Slot {record.slot} {found}. A new slot would skip the events since then.", fix
+        )
+    if record.publication != settings.postgres.publication:
+        yield NeedsOperator(
+            Reason.PUBLICATION_CHANGED,
+            f"postgres.publication is {settings.postgres.publication!r}, but slot {record.slot} was set up with "
+            f"{record.publication!r}, and its backlog can be read only through that. Set it back.",
+        )
+        return
+    if publication is None or publication.oid != record.publication_oid:
+        found = "was dropped and made again" if publication else "was dropped or renamed"
+        yield NeedsOperator(
+            Reason.PUBLICATION_CHANGED,
+            f"Publication {record.publication} {found}, so Postgres leaves events out of the stream.",
+            RECOVER,
+        )
+        return
+    # A change of owner also changes the row, and loses nothing.
+    altered = publication.xmin != record.publication_xmin and publication.owner == record.publication_owner
+    if altered or not publication.inserts:
+        yield NeedsOperator(
+            Reason.PUBLICATION_CHANGED,
+            f"The options of publication {record.publication} were altered, so inserts may have been left out "
+            f"of the stream.",
+            RECOVER,
+        )
+    names = match_outboxes(settings, record, catalog)
+    for outbox in record.outboxes:
+        yield from _outbox_gaps(settings, outbox, names.get(outbox.name), catalog)
+
+
+def _outbox_gaps(
+    settings: Settings, outbox: OutboxRecord, name: str | None, catalog: Catalog
+) -> Iterator[NeedsOperator]:
+    forget = f"`relayd setup --forget {outbox.name}`"
+    if name is None:
+        yield NeedsOperator(
+            Reason.OUTBOX_MISSING,
+            f"Outbox {outbox.name} ({outbox.source}) is recorded for this slot, but the config lacks it, and "
+            f"streaming would pass over its events. Put it back under `outboxes`, or give it up with {forget}.",
+        )
+        return
+    table, config = catalog.tables.get(name), settings.outboxes[name]
+    if (table.oid if table else None) != outbox.table_oid or config.messages not in (None, outbox.source):
+        yield NeedsOperator(
+            Reason.TABLE_CHANGED,
+            f"Outbox {name} was set up on {outbox.source}, and {config.table or config.messages} is not that "
+            f"source: it was dropped, renamed, swapped or made again. If it was only renamed, put its new name "
+            f"in outboxes.{name}.table. If not, events may be missing.",
+            f"{RECOVER} Or start afresh with {forget}.",
+        )
+    elif table and outbox.membership not in (None, table.membership):
+        yield NeedsOperator(
+            Reason.TABLE_CHANGED,
+            f"Table {table.name} {'was out of' if table.membership else 'has left'} publication "
+            f"{settings.postgres.publication}, so inserts may have been left out of the stream.",
+            RECOVER,
+        )
+
+
+def match_outboxes(settings: Settings, record: SlotRecord, catalog: Catalog) -> dict[str, str]:
+    """From each recorded outbox to its name in the config. One that was only renamed is still the same."""
+    by_source = {
+        (table.oid if (table := catalog.tables.get(name)) else outbox.messages): name
+        for name, outbox in settings.outboxes.items()
+        if name not in {known.name for known in record.outboxes}
+    }
+    names = {
+        known.name: known.name
+        if known.name in settings.outboxes
+        else by_source.get(known.table_oid or known.source)
+        for known in record.outboxes
+    }
+    return {recorded: name for recorded, name in names.items() if name is not None}
+
+
+def table_faults(settings: Settings, name: str, table: Table | None) -> Iterator[NeedsOperator]:
+    if table is None:
+        yield NeedsOperator(
+            Reason.TABLE_MISSING,
+            f"outboxes.{name}.table: there is no table {settings.outboxes[name].table}. Spell it as SQL does "
+            "(mixed case needs quotes: 'public.\"OutboxMessages\"'), or make it with `relayd setup --create-table`.",
+        )
+        return
+    flaws = {
+        "is not a table. Name the table that the rows are inserted into": table.kind not in "rp",
+        "is a partition. Name the partitioned table at its root": table.is_partition,
+        "is unlogged or foreign, or has such a partition, so its rows never reach the log. "
+        "Run `ALTER TABLE name SET LOGGED;`": table.unlogged,
+        "has tables that inherit from it, whose rows would not be relayed. "
+        "Use declarative partitioning": table.kind == "r" and table.descendants,
+        f"has a row filter or column list in publication {settings.postgres.publication}, which hides events "
+        "without a trace. Publish the whole table, and use `when` and `drop` in the routes": table.filtered,
+    }
+    for flaw, found in flaws.items():
+        if found:
+            yield NeedsOperator(Reason.TABLE_UNUSABLE, f"outboxes.{name}.table: {table.name} {flaw}.")
+    new_rows = settings.outboxes[name].new_rows or {}
+    for column in table.layout if new_rows != "all" else ():
+        if column.name in table.partitioned_by and column.name not in new_rows and _may_be_updated(column):
+            example = "false" if column.type_oid == type_oids.BOOL else "VALUE" if column.not_null else "null"
+            yield NeedsOperator(
+                Reason.MOVING_ROWS,
+                f"outboxes.{name}: {table.name} is partitioned by {column.name}, which applications may update. "
+                "Postgres logs a row that changes partition as an insert, so its event would be sent again. Say what "
+                f"a new row has, as in `new_rows: {{{column.name}: {example}}}`; or write `new_rows: all` if the "
+                "column is never updated.",
+            )
+
+
+def _may_be_updated(column: Column) -> bool:
+    """Unless it is evidently the time of creation, or something that identifies the row or its owner."""
+    name = column.name.lower()
+    if column.type_oid == type_oids.BOOL or _NAMES_A_STATE.search(name):
+        return True
+    if column.type_oid in type_oids.MOMENTS:
+        return not (column.not_null or column.default)
+    serial = (column.default or "").startswith("nextval(")
+    return not (serial or column.type_oid == type_oids.UUID or _NAMES_AN_IDENTITY.search(name))
+
+
+def require_mappable(settings: Settings, catalog: Catalog) -> None:
+    """The faults in the config that only the real tables show."""
+    problems, seen, routers = [], dict[int, str](), settings.routers()
+    for name, table in catalog.tables.items():
+        if table is None:
+            continue
+        if (other := seen.setdefault(table.oid, name)) != name:
+            problems.append(f"outboxes.{name}.table: {table.name} is outbox {other} too. Join their routes.")
+        for problem in routers[name].check(table.layout):
+            generated = any(re.search(rf"\b{re.escape(column)}\b", problem) for column in table.generated)
+            problems.append(problem + " The stream does not carry generated columns." * generated)
+        problems += retention_problems(settings, name, table)
+    if problems:
+        raise ConfigError(problems)
+
+
+def retention_problems(settings: Settings, name: str, table: Table) -> list[str]:
+    retention = settings.outboxes[name].retention
+    moments = [column.name for column in table.layout if column.type_oid in type_oids.MOMENTS]
+    if retention is None or retention.column in moments:
+        return []
+    fix = (
+        f"Write `retention: {{keep: ..., column: NAME}}` with one of: {', '.join(moments)}."
+        if moments
+        else f"Add one: `ALTER TABLE {table.name} ADD created_at timestamptz NOT NULL DEFAULT now();`"
+    )
+    return [
+        f"outboxes.{name}.retention: {table.name} has no timestamp or date column {retention.column!r} "
+        f"to tell a row's age by. {fix}"
+    ]

@@ -1,0 +1,118 @@
+"""What the holder notes as it goes, so that a row can later be judged by the time it was written.
+
+Time here is the transaction id, which every row has.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from relayd.mapping.router import Router
+from relayd.postgres.connection import Connection
+from relayd.settings.outboxes import OutboxSettings
+
+NEXT_XID = "pg_snapshot_xmax(pg_current_snapshot())::text::bigint"
+
+
+def mapping_of(outbox: OutboxSettings) -> str:
+    """The settings that shape an outbox's records. A schema or a due time only delays one."""
+    left_out = {"table", "order_by", "existing_rows", "new_rows", "retention", "renamed_columns", "due"}
+    mapping = outbox.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=left_out)
+    for route in mapping.get("routes", ()):
+        route.pop("schema", None)
+    return json.dumps(mapping)
+
+
+def router_of(name: str, mapping: str) -> Router:
+    return OutboxSettings.model_validate_json(mapping).router(name)
+
+
+class RouteVersion(NamedTuple):
+    outbox: str
+    mapping: str
+    until_xid: int | None
+
+
+def route_versions(conn: Connection, slot: str) -> list[RouteVersion]:
+    query = "SELECT outbox, mapping, until_xid FROM relayd.route_versions WHERE slot = %s ORDER BY id"
+    return list(map(RouteVersion._make, conn.execute(query, [slot])))
+
+
+def _current(conn: Connection, slot: str) -> dict[str, str]:
+    return {v.outbox: v.mapping for v in route_versions(conn, slot) if v.until_xid is None}
+
+
+def _destinations(mapping: str) -> object:
+    """The part of a mapping that decides each event's topics, key and partition."""
+    shaping = {
+        "value",
+        "null_value",
+        "headers",
+        "headers_from",
+        "exclude_headers",
+        "cloudevents",
+        "timestamp",
+    }
+
+    def without_shape(settings: dict[str, object]) -> dict[str, object]:
+        return {name: value for name, value in settings.items() if name not in shaping}
+
+    outbox = json.loads(mapping)
+    return without_shape(outbox | {"routes": list(map(without_shape, outbox.get("routes", ())))})
+
+
+def destinations_differ(conn: Connection, slot: str, outboxes: Mapping[str, OutboxSettings]) -> bool:
+    """Whether these could send an event elsewhere than the routes that were last noted."""
+    return any(
+        _destinations(mapping) != _destinations(mapping_of(outboxes[name]))
+        for name, mapping in _current(conn, slot).items()
+        if name in outboxes
+    )
+
+
+def note_routes(conn: Connection, slot: str, outboxes: Mapping[str, OutboxSettings]) -> None:
+    """Call once no more events are routed by the earlier ones."""
+    current = _current(conn, slot)
+    for name, outbox in outboxes.items():
+        if current.get(name) != (mapping := mapping_of(outbox)):
+            conn.execute(
+                f"""WITH ended AS (UPDATE relayd.route_versions SET until_xid = {NEXT_XID}
+                                   WHERE slot = %(slot)s AND outbox = %(name)s AND until_xid IS NULL)
+                    INSERT INTO relayd.route_versions (slot, outbox, mapping)
+                    SELECT slot, name, %(mapping)s FROM relayd.outboxes WHERE slot = %(slot)s AND name = %(name)s""",
+                {"slot": slot, "name": name, "mapping": mapping},
+            )
+
+
+class Horizon(NamedTuple):
+    """Every transaction before `xid` had ended by `lsn`."""
+
+    xid: int
+    lsn: int
+
+
+def horizon(conn: Connection) -> Horizon:
+    xid = conn.one("SELECT pg_snapshot_xmin(pg_current_snapshot())::text::bigint")[0]
+    return Horizon(xid, int(conn.one("SELECT pg_current_wal_insert_lsn() - '0/0'")[0]))
+
+
+def note_delivered(conn: Connection, slot: str, epoch: int, xid: int) -> None:
+    query = (
+        "UPDATE relayd.slots SET delivered_xid = %s, revision = revision + 1 WHERE slot = %s AND epoch = %s"
+    )
+    conn.execute(query, [xid, slot, epoch])
+
+
+def note_lapses(conn: Connection, slot: str, outboxes: list[str]) -> None:
+    """Rows of these outboxes are missing the stream, which the catalog may not show later."""
+    query = "UPDATE relayd.outboxes SET membership = NULL WHERE name = ANY (%s) AND slot = %s"
+    conn.execute(query, [outboxes, slot])
+
+
+def renumber(conn: Connection, slot: str) -> None:
+    """On another cluster, the transaction ids that were noted say nothing of the rows."""
+    conn.execute(
+        f"UPDATE relayd.route_versions SET until_xid = {NEXT_XID} WHERE slot = %s AND until_xid IS NOT NULL",
+        [slot],
+    )
+    conn.execute("UPDATE relayd.slots SET delivered_xid = 0 WHERE slot = %s", [slot])

@@ -1,0 +1,118 @@
+"""The replication connection, before it streams: holding the slot, and making it."""
+
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
+
+import psycopg
+from psycopg import sql
+
+from relayd.core.lsn import History, parse_lsn
+from relayd.errors import Transient
+from relayd.postgres.catalog import lock_key
+from relayd.postgres.connection import Connection, connect
+from relayd.settings.model import PostgresSettings
+
+
+class Identity(NamedTuple):
+    system_id: str
+    history: History
+    flushed_lsn: int
+    instance: str
+
+
+class Cut(NamedTuple):
+    """A temporary slot. Its snapshot shows exactly the commits before its position."""
+
+    slot: str
+    lsn: int
+
+
+class Holder:
+    """The right to stream from a slot and to change what belongs to it.
+
+    It is an advisory lock on the replication connection, so it ends exactly when the stream does, and it can
+    be had before the slot exists.
+    """
+
+    def __init__(self, settings: PostgresSettings) -> None:
+        self.settings = settings
+        self.conn = connect(settings, replication=True, patience=settings.sender_timeout)
+        self.pid: int = self.conn.one("SELECT pg_backend_pid()")[0]
+        timeout = f"{settings.sender_timeout * 1000:.0f}"
+        # A holder that froze or vanished loses the lock in the same time, whether or not it was streaming.
+        timeouts = ("wal_sender_timeout", "idle_session_timeout", "idle_in_transaction_session_timeout")
+        self.conn.configure(dict.fromkeys(timeouts, timeout))
+        self._turn = threading.Lock()  # held where another command on the connection would do harm
+        self._quiet = threading.Event()
+        threading.Thread(target=self._keep_alive, name="holder", daemon=True).start()
+
+    def _keep_alive(self) -> None:
+        with suppress(psycopg.Error, Transient):  # the connection's next user meets the same error
+            while not self._quiet.wait(self.settings.sender_timeout / 4):
+                with self._turn:
+                    if not self._quiet.is_set():
+                        self.conn.execute("SELECT")
+
+    def hand_over(self) -> Connection:
+        """The connection, which from now on the caller keeps alive."""
+        self._quiet.set()
+        with self._turn:
+            return self.conn
+
+    def acquire(self, wait: float = 0) -> bool:
+        deadline = time.monotonic() + wait
+        while not self.conn.one("SELECT pg_try_advisory_lock(%s, %s)", lock_key(self.settings.slot))[0]:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.05)
+        return True
+
+    def identify(self) -> Identity:
+        system_id, timeline, flushed = self._command("IDENTIFY_SYSTEM")[:3]
+        history = self._command(f"TIMELINE_HISTORY {timeline}")[1] if timeline != "1" else ""
+        return Identity(
+            system_id, History.parse(int(timeline), history), parse_lsn(flushed), self.conn.instance
+        )
+
+    def _command(self, command: str) -> list[str]:
+        """The text of a replication command's one row; the types that it claims differ between versions."""
+        result = self.conn.execute(command.encode()).pgresult
+        assert result is not None
+        return [(result.get_value(0, at) or b"").decode(errors="replace") for at in range(result.nfields)]
+
+    @contextmanager
+    def cut(self, reader: Connection) -> Iterator[Cut]:
+        """Inside the block, `reader` sees the database as of the cut. Waits for transactions that are writing."""
+        name = f"relayd_cut_{secrets.token_hex(8)}"
+        with ExitStack() as block:
+            with self._turn:  # the next command ends the export
+                patience, self.conn.patience = self.conn.patience, None
+                _, lsn, snapshot, _ = self._command(
+                    f"CREATE_REPLICATION_SLOT {name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"
+                )
+                self.conn.patience = patience
+                block.enter_context(reader.transaction())
+                reader.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+                reader.execute(sql.SQL("SET TRANSACTION SNAPSHOT {}").format(snapshot))
+            yield Cut(name, parse_lsn(lsn))
+
+    def keep(self, cut: Cut) -> None:
+        """Make the relay's slot, at the cut."""
+        self.conn.execute(
+            "SELECT pg_copy_logical_replication_slot(%s, %s, false)", [cut.slot, self.settings.slot]
+        )
+
+    def drop(self, cut: Cut) -> None:
+        self.conn.execute("SELECT pg_drop_replication_slot(%s)", [cut.slot])
+
+    def enable_failover(self) -> None:
+        self.conn.execute(
+            sql.SQL("ALTER_REPLICATION_SLOT {} (FAILOVER true)").format(sql.Identifier(self.settings.slot))
+        )
+
+    def close(self) -> None:
+        self.hand_over().close()

@@ -1,0 +1,134 @@
+"""Which records are copies of which rows."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+from relayd.repair.key_order import (
+    ALTERED,
+    DECIDED,
+    DELIVERED,
+    MISSING,
+    REROUTED,
+    RESHAPED,
+    SKIPPED,
+    Copy,
+    Event,
+    Expected,
+    Keep,
+    Place,
+    Run,
+)
+
+_MAY_DIFFER = DECIDED | RESHAPED | REROUTED | SKIPPED
+_IDENTITY, _CONTENT = attrgetter("identity"), attrgetter("identity", "value")
+
+
+def lane(entry: Expected | Copy) -> int:
+    """The same for all that has one key on one topic. Events without a key have no order, so each is on its own."""
+    return entry.identity if entry.key is None else hash((entry.topic, entry.key))
+
+
+class Pairing:
+    def __init__(self, home: Callable[[Expected | Copy], int], keep: Keep) -> None:
+        """`home` gives the partition that a record would go to today."""
+        self._home, self._keep = home, keep
+
+    def events(self, rows: Run[Expected], copies: Run[Copy]) -> Iterator[Event]:
+        """One for each row, and for each identity that has only records. Each partition's records are in order."""
+        events = {row.identity: Event(lane(row), row, MISSING) for row in rows}
+        shared: set[int] = set()
+        if len(events) < len(rows):
+            shared = {identity for identity, count in Counter(map(_IDENTITY, rows)).items() if count > 1}
+            for identity in shared:
+                del events[identity]
+            yield from self._twins(
+                (row for row in rows if row.identity in shared),
+                (copy for copy in copies if copy.identity in shared),
+            )
+        for copy in copies:
+            if event := events.get(copy.identity):
+                self._add(event, copy)
+            elif copy.identity not in shared:
+                events[copy.identity] = self._add(Event(lane(copy), None, DELIVERED), copy)
+        yield from events.values()
+
+    def _add(self, event: Event, copy: Copy) -> Event:
+        at, row = (copy.partition, copy.offset), event.row
+        if event.first is None or self._precedes(event, copy, event.first):
+            event.first = at
+        if not copy.replayed:
+            event.sendings += 1
+            if event.sent is None or self._precedes(event, copy, event.sent):
+                event.sent, event.position = at, copy.position or event.position
+            else:
+                event.position = event.position or copy.position
+        if event.last is None or not self._precedes(event, copy, event.last):
+            event.last, event.replayed, event.verdict = at, copy.replayed, DELIVERED
+            # Headers count only on what relayd streamed: the program before it may have had others.
+            if (
+                row
+                and (copy.value != row.value or (copy.headers != row.headers and copy.position is not None))
+                and not row.flags & _MAY_DIFFER
+            ):
+                event.verdict = ALTERED
+        return event
+
+    def _precedes(self, event: Event, copy: Copy, seen: Place) -> bool:
+        """Once partitions are added, a key's older records are on another than its home."""
+        if copy.partition == seen[0]:
+            return False
+        home = self._home(event.row or copy)
+        return (copy.partition == home, copy.partition) < (seen[0] == home, seen[0])
+
+    def _twins(self, rows: Iterable[Expected], copies: Iterable[Copy]) -> Iterator[Event]:
+        """Rows that share an identity take turns at the records with their value. Any left over go to those without."""
+        keep, home = self._keep, self._home
+        twins = keep(rows, attrgetter("identity", "value", "rank"))
+        arrived = keep(copies, lambda c: (*_CONTENT(c), c.partition == home(c), c.partition, c.offset))
+        for same_id, with_id in _matched(twins, arrived, _IDENTITY):
+            rows_here, copies_here = keep(same_id), keep(with_id)
+            bare = keep(
+                Event(lane(row), row, MISSING)
+                for alike, found in _matched(rows_here, copies_here, _CONTENT)
+                if next(found, None) is None
+                for row in alike
+            )
+            yield from self._deal(
+                bare,
+                (
+                    copy
+                    for found, alike in _matched(copies_here, rows_here, _CONTENT)
+                    if next(alike, None) is None
+                    for copy in found
+                ),
+            )
+            for alike, found in _matched(rows_here, copies_here, _CONTENT):
+                if mine := keep(found):
+                    yield from self._deal(keep(Event(lane(row), row, MISSING) for row in alike), mine)
+
+    def _deal(self, events: Run[Event], copies: Iterable[Copy]) -> Run[Event]:
+        """One to each in turn. With no events to deal to, they are of an event that has no row."""
+        rest = iter(copies)
+        while first := next(rest, None):
+            events = self._keep(self._round(events or [Event(lane(first), None, DELIVERED)], first, rest))
+        return events
+
+    def _round(self, events: Iterable[Event], copy: Copy | None, rest: Iterator[Copy]) -> Iterator[Event]:
+        for at, event in enumerate(events):
+            copy = next(rest, None) if at else copy
+            yield self._add(event, copy) if copy else event
+
+
+def _matched(
+    left: Iterable[Any], right: Iterable[Any], key: Callable[[Any], Any]
+) -> Iterator[tuple[Iterator[Any], Iterator[Any]]]:
+    """Each group of `left`, with the group of `right` that has its key. Both are sorted by it."""
+    groups = groupby(right, key)
+    other = next(groups, None)
+    for value, group in groupby(left, key):
+        while other and other[0] < value:
+            other = next(groups, None)
+        yield group, other[1] if other and other[0] == value else iter(())

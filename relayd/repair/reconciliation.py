@@ -1,0 +1,215 @@
+"""One look at the outboxes and their topics, and the plan for what to send again. Shared by three commands."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from itertools import chain, islice, repeat
+from typing import NamedTuple
+
+from relayd.deadletters import queries
+from relayd.kafka.admin import Cluster
+from relayd.postgres import slot_peek
+from relayd.postgres.catalog import Table
+from relayd.postgres.connection import Connection, connect
+from relayd.postgres.mapping_versions import mapping_of
+from relayd.postgres.partition_counts import read_counts
+from relayd.postgres.schema import SlotRecord
+from relayd.repair import key_order as is_
+from relayd.repair import requests
+from relayd.repair.compare import Comparison
+from relayd.repair.expected import Expectation, Loss
+from relayd.repair.external_sort import Spill, parts
+from relayd.repair.key_order import Event, Expected, History
+from relayd.repair.requests import Item
+from relayd.repair.row_filter import Choice
+from relayd.repair.undelivered import Undelivered
+from relayd.settings.model import Settings
+
+_PAGE = 20_000
+
+
+class Finding(NamedTuple):
+    verdict: str
+    outbox: str
+    event_id: str | None
+    topic: str | None
+    key: str | None
+    partition: int | None = None
+    offset: int | None = None
+
+
+def _text(value: bytes | None) -> str | None:
+    return None if value is None else value.decode(errors="backslashreplace")
+
+
+class Findings:
+    """Counts of everything, and the first few of each verdict."""
+
+    def __init__(self, limit: int | None) -> None:
+        self.counts = Counter[str]()
+        self._limit = limit
+        self._too_late: dict[str, int] = {}  # by verdict, the rank from which none will be listed
+        self._kept: dict[str, list[tuple[int, Finding]]] = {}
+
+    def add(self, verdict: str, row: Expected, event: Event | None = None) -> None:
+        self.counts[verdict] += 1
+        if row.rank > self._too_late.get(verdict, row.rank):
+            return
+        kept = self._kept.setdefault(verdict, [])
+        where = event.last if event and event.last else ()
+        kept.append(
+            (
+                row.rank,
+                Finding(verdict, row.outbox, _text(row.event_id), row.topic or None, _text(row.key), *where),
+            )
+        )
+        if self._limit is not None and len(kept) > 2 * self._limit + 1000:
+            kept.sort(key=lambda pair: pair[0])
+            self._too_late[verdict] = kept[self._limit][0]
+            del kept[self._limit :]
+
+    def listed(self) -> list[Finding]:
+        ordered = (sorted(kept, key=lambda pair: pair[0])[: self._limit] for kept in self._kept.values())
+        return [finding for kept in ordered for _, finding in kept]
+
+
+class Survey(ExitStack):
+    def __init__(
+        self,
+        conn: Connection,
+        settings: Settings,
+        record: SlotRecord,
+        tables: Mapping[str, Table | None],
+        *,
+        ordered: bool,
+    ) -> None:
+        """`conn` is in the transaction whose snapshot is to be read."""
+        super().__init__()
+        self.expectations = {
+            outbox.name: Expectation(conn, settings, outbox, table, ordered=ordered)
+            for outbox in record.outboxes
+            if (table := tables.get(outbox.name))
+        }
+        self.planned = Counter[str]()  # records, by topic
+        self._conn, self._settings, self._record = conn, settings, record
+        self._tables = {name: each.table for name, each in self.expectations.items()}
+        # Near ranks go together, so that the rows are fetched in about the order that the table has them.
+        self._items = Spill(Item, lambda item: item.rank >> 14)
+        self._unread: dict[str, dict[int, int]] = {}
+        gc.disable()  # nothing here makes cycles, and collecting would take a third of the time
+        self.callback(gc.enable)
+
+    def compare(
+        self,
+        choice: Choice,
+        scope: str,
+        *,
+        slot: tuple[int, int] | None = None,
+        losses: Mapping[str, Loss] | None = None,
+    ) -> Comparison:
+        """`slot` is its position before the snapshot was taken, and the log's after; None if the slot is unusable.
+
+        An event moves from the slot to the dead letters to its topic, so they are looked at in that order.
+        """
+        settings, record, expectations = self._settings, self._record, self.expectations
+        cluster = Cluster(settings.kafka)
+        cluster.require_reachable()
+        wary = any(loss.delivered_xid is None for loss in (losses or {}).values())
+        undelivered = self.enter_context(Undelivered())
+        self._comparison = comparison = Comparison(
+            cluster,
+            record.generation,
+            slot[0] if slot else None,
+            undelivered,
+            read_counts(self._conn, record.slot),
+            replaying=scope == "keys",
+            wary=wary,
+        )
+        if slot:
+            rows = undelivered.enter_context(
+                slot_peek.unconfirmed_rows(settings, record, self._tables, slot[1])
+            )
+            undelivered.in_flight(
+                identity for name, row in rows for _, identity in expectations[name].identities(row)
+            )
+        with closing(connect(settings.postgres)) as conn:
+            undelivered.held(
+                identity
+                for name, done, row in queries.dead_letter_rows(conn, settings, self._tables)
+                for topic, identity in expectations[name].identities(row)
+                if topic not in done
+            )
+            decided = queries.decided_events(conn, record.slot)
+        rank = 0
+        for name, each in expectations.items():
+            each.decided = decided.get(name, {})
+            comparison.decided.update(event_id.encode() for event_id in each.decided if event_id)
+            comparison.expect(name, each.id_header, each.read(choice, scope, rank, (losses or {}).get(name)))
+            rank = each.last_rank
+        comparison.read_topics()
+        return comparison
+
+    def obstacle(self, events: Iterable[Event]) -> str | None:
+        """Why these, the end of a key's history, cannot be sent again in full."""
+        for event in events:
+            if event.row is None and not event.recent:
+                return "gone"
+            if event.row and event.last and event.row.flags & is_.DECIDED:
+                return "mended"
+            if event.row and not event.last and event.row.flags & is_.BARRED:
+                return "unroutable"
+            if (
+                event.row
+                and (facts := self._comparison.facts.get(event.row.topic))
+                and event.row.size > facts.limit
+            ):
+                return "too_large"
+        return None
+
+    def plan(self, events: Iterable[Event], newest: Iterable[bool] = repeat(False)) -> None:
+        """Send these, of one key, in this order. Those too recent for the snapshot are left for the holder to find."""
+
+        def items() -> Iterator[Item]:
+            rank, unread = 0, {}
+            for event, is_newest in zip(events, newest, strict=False):
+                if row := event.row:
+                    rank, unread = max(rank, row.rank), self._unread_of(row.topic)
+                    yield Item(row.outbox, row.place, rank, row.topic, row.key, is_newest)
+                elif event.recent and event.first:
+                    partition, offset = event.first
+                    unread[partition] = min(unread[partition], offset)
+
+        self.plan_items(items())
+
+    def _unread_of(self, topic: str) -> dict[int, int]:
+        if topic not in self._unread:
+            partitions = self._comparison.partitions.items()
+            self._unread[topic] = {number: p.span.stop for (name, number), p in partitions if name == topic}
+        return self._unread[topic]
+
+    def plan_items(self, items: Iterable[Item]) -> None:
+        def counted(item: Item) -> Item:
+            self.planned[item.topic] += 1
+            return item
+
+        self._items.add(map(counted, items))
+
+    def submit(self, kind: str) -> int:
+        """The request takes effect when the transaction commits."""
+        unread = {topic: offsets for topic, offsets in self._unread.items() if topic}
+        mappings = {name: mapping_of(each.config) for name, each in self.expectations.items()}
+        return requests.create(
+            self._conn, self._record.slot, kind, self._tables, mappings, self._pages(), unread
+        )
+
+    def _pages(self) -> Iterator[list[Item]]:
+        items = chain.from_iterable(part for _, (part,) in parts(self._items))
+        while page := list(islice(items, _PAGE)):
+            yield page
+
+
+def chosen_events(history: History) -> Iterator[tuple[Event, Expected]]:
+    for event in chain(history.events, history.waiting):
+        if event.row and event.row.flags & is_.CHOSEN:
+            yield event, event.row

@@ -1,0 +1,227 @@
+"""Verifying, repairing and replaying, beside whichever relay is running."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+
+from relayd.errors import CommandError, ConfigError, NeedsOperator, Reason
+from relayd.mapping.topic_names import topic_fault
+from relayd.postgres import drift
+from relayd.postgres.catalog import read_catalog
+from relayd.postgres.connection import connect
+from relayd.postgres.rows import connect_for_reading
+from relayd.postgres.schema import read_record, require_set_up
+from relayd.postgres.slot_peek import past_every_commit
+from relayd.repair import key_order as is_
+from relayd.repair import requests
+from relayd.repair.key_order import Event, History, Run
+from relayd.repair.reconciliation import Finding, Findings, Survey, chosen_events
+from relayd.repair.requests import Item
+from relayd.repair.row_filter import Choice
+from relayd.settings.model import Settings
+
+OBSTACLES = {
+    "gone": "a later event of the key is on the topic, and no longer in the table",
+    "mended": "a later event of the key was mended as a dead letter, so the table does not have what was sent",
+    "too_large": "an event of the key is larger than its topic now takes",
+    "unroutable": "today's routes refuse it, or a later event of the key; `relayd preview` says why",
+}
+
+
+@dataclass
+class Report:
+    rows: int = 0
+    counts: Counter[str] = field(default_factory=Counter)  # of events on topics, by verdict
+    findings: list[Finding] = field(default_factory=list)
+    planned: Counter[str] = field(default_factory=Counter)  # records to send, by topic
+    obstacles: list[Finding] = field(default_factory=list)  # the first event of some keys that cannot be sent
+    obstructed_keys: int = 0
+    notes: list[str] = field(default_factory=list)
+    request: int | None = None
+
+    @property
+    def damage(self) -> int:
+        return sum(self.counts[verdict] for verdict in is_.DAMAGE)
+
+
+Agree = Callable[[Report], bool]  # shown the plan, says whether to send it
+
+
+@dataclass
+class _Look:
+    survey: Survey
+    slot: tuple[int, int] | None
+    report: Report
+    submit: Callable[[str, Agree], None]
+
+
+@contextmanager
+def _look(settings: Settings, choice: Choice, *, sending: bool) -> Iterator[_Look]:
+    choice.check(settings)
+    slot, report = settings.postgres.slot, Report()
+    with closing(connect(settings.postgres)) as side, closing(connect_for_reading(settings.postgres)) as conn:
+        require_set_up(side, slot)
+        last_request = requests.last_request(side, slot)
+        record, catalog = read_record(side, slot), read_catalog(side, settings)
+        assert record is not None
+        drift.require_mappable(settings, catalog)
+        if record.resend:
+            raise requests.busy(slot)
+        if backfilling := [outbox.name for outbox in record.outboxes if outbox.backfill]:
+            raise CommandError(
+                f"Outbox {backfilling[0]} has not finished its backfill. Let `relayd run` do that first.",
+            )
+        if unjoined := settings.outboxes.keys() - {outbox.name for outbox in record.outboxes}:
+            raise NeedsOperator(
+                Reason.NOT_SET_UP,
+                f"No relay has run with an outbox called {min(unjoined)} yet. Use the relay's config.",
+            )
+        fault = next(drift.faults(settings, record, catalog), None)
+        if fault and fault.reason == Reason.UNSTREAMED_ROWS:  # the slot is sound, and a repair is the fix
+            report.notes.append(f"The relay is halted. {fault}")
+            fault = None
+        if fault and (sending or None in catalog.tables.values()):
+            raise fault
+        report.notes += (
+            [f"The relay is halted, so undelivered events count as missing. {fault}"] if fault else []
+        )
+        report.notes += [
+            f"Outbox {name} is not checked: logical messages leave no rows."
+            for name, outbox in settings.outboxes.items()
+            if outbox.messages and not choice.outbox
+        ]
+
+        def submit(kind: str, agree: Agree) -> None:
+            report.planned = survey.planned
+            if survey.planned and agree(report):
+                report.request = survey.submit(kind)
+                if (
+                    requests.last_request(side, slot) != last_request
+                ):  # the plan knows nothing of what that sent
+                    raise requests.busy(slot)
+
+        with conn.transaction():
+            conn.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT")
+            positions = (
+                (catalog.slot.confirmed_lsn, past_every_commit(side, slot))
+                if catalog.slot and not fault
+                else None
+            )
+            with Survey(conn, settings, record, catalog.tables, ordered=sending) as survey:
+                _check_routes(survey, report, sending=sending)
+                yield _Look(survey, positions, report, submit)
+
+
+def _check_routes(survey: Survey, report: Report, *, sending: bool) -> None:
+    for name, expectation in survey.expectations.items():
+        if not expectation.routes_in_use:
+            found = f"This config maps outbox {name} differently from the relay that last ran"
+            if sending:
+                raise CommandError(f"{found}. Use its config, or have it load this one first.")
+            report.notes.append(f"{found}; events that the two would send differently are not checked.")
+
+
+def _count_rows(survey: Survey, report: Report) -> None:
+    report.rows = sum(each.rows for each in survey.expectations.values())
+    report.counts["dropped"] = sum(each.dropped for each in survey.expectations.values())
+
+
+def _is_damaged(event: Event) -> bool:
+    return event.verdict in is_.DAMAGE and bool(event.row and event.row.flags & is_.CHOSEN)
+
+
+def _plan_key(survey: Survey, events: Run[Event], obstacles: Findings) -> None:
+    first = next(iter(events)).row
+    assert first is not None
+    if obstacle := survey.obstacle(events) if first.topic else "unroutable":
+        obstacles.add(obstacle, first)
+    else:
+        survey.plan(events)
+
+
+def verify(settings: Settings, choice: Choice, limit: int | None, repair: Agree | None) -> Report:
+    with _look(settings, choice, sending=repair is not None) as look:
+        survey, report = look.survey, look.report
+        findings, obstacles = Findings(limit), Findings(limit)
+        comparison = survey.compare(choice, "all" if repair else "chosen", slot=look.slot)
+        for history in comparison.histories():
+            for event, row in chosen_events(history):
+                report.counts[event.verdict] += 1
+                if event.verdict in is_.DAMAGE:
+                    findings.add(event.verdict, row, event)
+                if event.repeats:
+                    findings.add(is_.REPEATED, row, event)
+            if repair and (events := history.onwards_from(_is_damaged, is_.is_due)):
+                _plan_key(survey, events, obstacles)
+        choice.require_ids_found()
+        _count_rows(survey, report)
+        report.counts += comparison.counts
+        report.counts[is_.REPEATED] = findings.counts[is_.REPEATED]
+        report.findings, report.obstacles = findings.listed(), obstacles.listed()
+        report.obstructed_keys = obstacles.counts.total()
+        if repair:
+            look.submit("repair", repair)
+    return report
+
+
+def replay(settings: Settings, choice: Choice, to_topic: str | None, agree: Agree) -> Report:
+    if to_topic is not None and (
+        fault := topic_fault(to_topic, frozenset([settings.kafka.cursor_topic or ""]))
+    ):
+        raise ConfigError([f"--to-topic: {to_topic!r} {fault}."])
+    with _look(settings, choice, sending=True) as look:
+        if to_topic is None:
+            _plan_on_own_topics(look, choice)
+        else:
+            _plan_elsewhere(look, choice, to_topic)
+        report = look.report
+        _count_rows(look.survey, report)
+        choice.require_ids_found()
+        if not report.rows:
+            raise CommandError("No row matches. Nothing was sent.")
+        if not report.obstructed_keys:
+            look.submit("replay", agree)
+    return report
+
+
+def _to_replay(history: History) -> Run[Event]:
+    def kept(event: Event) -> bool:
+        return event.verdict != "discarded"
+
+    return history.onwards_from(lambda e: e.row and e.row.flags & is_.CHOSEN and kept(e), kept)
+
+
+def _is_at_home(history: History) -> bool:
+    """Whether all that is to be replayed was first sent to the key's partition of today."""
+    return all(event.sent and event.sent[0] == history.around.home for event in _to_replay(history))
+
+
+def _plan_on_own_topics(look: _Look, choice: Choice) -> None:
+    survey, report, obstacles = look.survey, look.report, Findings(20)
+    comparison = survey.compare(choice, "keys", slot=look.slot)
+    if comparison.unread and not all(map(_is_at_home, comparison.histories())):
+        comparison.read_the_rest()
+    for history in comparison.histories():
+        report.counts.update(
+            e.verdict for e, _ in chosen_events(history) if e.verdict in (*is_.WAITING, "discarded")
+        )
+        if events := _to_replay(history):
+            _plan_key(survey, events, obstacles)
+    report.obstacles, report.obstructed_keys = obstacles.listed(), obstacles.counts.total()
+
+
+def _plan_elsewhere(look: _Look, choice: Choice, topic: str) -> None:
+    rank, obstacles = 0, Findings(20)
+    for expectation in look.survey.expectations.values():
+        for page in expectation.read(choice, "chosen", rank):
+            rows = [row for row in page if row.flags & is_.CHOSEN]
+            if any(row.topic == topic for row in rows):
+                raise ConfigError([f"--to-topic: {topic} is these events' own topic. Leave the option out."])
+            for row in rows:
+                if not row.topic or row.flags & is_.BARRED:
+                    obstacles.add("unroutable", row)
+            once = {row.rank: Item(row.outbox, row.place, row.rank, topic, row.key, False) for row in rows}
+            look.survey.plan_items(once.values())
+        rank = expectation.last_rank
+    look.report.obstacles, look.report.obstructed_keys = obstacles.listed(), obstacles.counts.total()

@@ -1,0 +1,1 @@
+"""Deleting outbox rows once they are delivered and old enough."""

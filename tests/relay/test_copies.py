@@ -1,0 +1,90 @@
+"""No command on a copy of the database disturbs the original's relay."""
+
+import json
+import subprocess
+
+import pytest
+
+from dev.postgres import Postgres
+from tests.harness.damage import ordered
+from tests.harness.database import Database
+from tests.harness.topics import messages
+
+
+def restored_dump(original, own):
+    copy = Database(own(Postgres()), original.name).create()
+    dump = original.postgres.tool("pg_dump", original.dsn)
+    subprocess.run([copy.postgres.bin / "psql", "-qX", copy.dsn], input=dump, text=True, check=True)
+    return copy
+
+
+def cloned_server(original, own):
+    return Database(own(original.postgres.clone()), original.name)
+
+
+def writers(kafka, topic):
+    found = messages(kafka, topic, isolation="read_uncommitted")
+    return {json.loads(message.value())["epoch"] for message in found if message.value()}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("make_copy", "delivery"),
+    [(restored_dump, "at_least_once"), (restored_dump, "exactly_once"), (cloned_server, "exactly_once")],
+)
+def test_commands_on_a_copy_leave_the_running_original_alone(
+    private_outbox, kafka, own, relayd, read, make_copy, delivery
+):
+    original = private_outbox
+    relay = relayd(original, ordered()).start()
+    ids = [original.emit()]
+    original.wait_confirmed()
+    relay.stop()
+    copy = make_copy(original, own)
+    relay.start()
+    epochs = writers(kafka, original.cursor_topic)
+    on_copy = relayd(copy, ordered())
+
+    advice = [on_copy.refuse_to_start(), on_copy.cli("check", expect=1).stdout]
+    advice += [
+        on_copy.cli("recover", *flags, expect=1).stderr
+        for flags in (["--dry-run"], ["--yes", "--accept-unknown"])
+    ]
+    for message in advice:
+        assert "this server replaces" in " ".join(message.split())
+        assert "relayd teardown --force" in " ".join(message.split())
+    on_copy.cli("replay", ids[0], "--yes", expect=1)
+    removed = json.loads(on_copy.cli("teardown", "--force", "--yes", "--json").stdout)
+
+    assert [what for what in removed["kept"] if original.cursor_topic in what]
+    ids.append(original.emit())
+    original.wait_confirmed()
+    assert [record.id for record in read(original.topic, 2)] == ids
+    assert writers(kafka, original.cursor_topic) == epochs
+    assert relay.metric("relayd_errors_total") == 0
+
+
+def test_a_copy_that_is_recovered_while_the_original_is_down_takes_a_cursor_topic_of_its_own(
+    private_outbox, kafka, own, relayd, read, delivery
+):
+    original = private_outbox
+    relay = relayd(original, ordered())
+    relay.start().stop()
+    copy = cloned_server(original, own)
+    relay.start()
+    ids = [original.emit("original")]
+    original.wait_confirmed()
+    relay.stop()
+    epochs = writers(kafka, original.cursor_topic)
+
+    on_copy = relayd(copy, ordered())
+    assert "forked" in on_copy.refuse_to_start()
+    assert original.cursor_topic in on_copy.cli("recover", "--yes", "--accept-unknown").stderr
+    on_copy.start()
+
+    assert copy.cursor_topic != original.cursor_topic
+    assert writers(kafka, original.cursor_topic) == epochs
+    relay.start()
+    ids.append(original.emit("original"))
+    original.wait_confirmed()
+    assert [record.id for record in read(original.topic, 2)] == ids
