@@ -76,7 +76,7 @@ class _Column(NamedTuple):
     required: bool
 
 
-class Table:
+class TableDestination:
     def __init__(self, name: str, columns: Mapping[str, _Column]) -> None:
         if missing := [column for column in contract.COLUMNS if column not in columns]:
             raise UsageError(
@@ -179,11 +179,11 @@ WHERE a.attrelid = to_regclass(CAST(%(table)s AS text)) AND a.attnum > 0 AND NOT
 """
 
 
-def describe(table: str) -> Steps[Table]:
+def describe(table: str) -> Steps[TableDestination]:
     rows = yield Statement(_DESCRIBE, {"table": table}, returns_rows=True)
     if not rows:
         raise UsageError(
             f"There is no table {table!r} in this database. Make it with `relayd setup --create-table`,"
             " or name yours with table=."
         )
-    return Table(rows[0][0], {name: _Column(*facts) for _, name, *facts in rows})
+    return TableDestination(rows[0][0], {name: _Column(*facts) for _, name, *facts in rows})

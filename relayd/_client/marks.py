@@ -40,7 +40,7 @@ def _covers(seen: Stamp, other: Stamp) -> bool:
     return seen >= other and seen[-TIME_WIDTH:] >= other[-TIME_WIDTH:]
 
 
-class Mark:
+class HighWaterMark:
     def __init__(self, stamps: Iterable[Stamp] = ()) -> None:
         self.stamps = list(stamps)
 

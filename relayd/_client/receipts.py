@@ -19,7 +19,7 @@ from psycopg import sql
 from relayd._client.connections import Memo, Statement, Steps
 from relayd._client.errors import InvalidRecord, UsageError
 from relayd._client.fingerprints import UUID, Fingerprint
-from relayd._client.marks import SOURCE_WIDTH, TIME_WIDTH, Mark, Stamp, stamp_of
+from relayd._client.marks import SOURCE_WIDTH, TIME_WIDTH, HighWaterMark, Stamp, stamp_of
 from relayd._client.offsets import Partition
 from relayd._client.records import Record
 
@@ -267,16 +267,16 @@ class Ledger:
             yield self._insert(_REWRITE.format(self._receipts), changed)
         return accepted
 
-    def _raise(self, entries: Sequence[tuple[str, str, Stamp]]) -> Steps[dict[str, Mark]]:
+    def _raise(self, entries: Sequence[tuple[str, str, Stamp]]) -> Steps[dict[str, HighWaterMark]]:
         """Takes each record's topic, digest and stamp. Returns the marks as they were, less some that cover all."""
         if not entries:
             return {}
-        marks = defaultdict[tuple[str, str], Mark](Mark)
+        marks = defaultdict[tuple[str, str], HighWaterMark](HighWaterMark)
         for topic, digest, stamp in entries:
             marks[topic, digest].admit(stamp)
         given = {digest: (topic, " ".join(mark.stamps)) for (topic, digest), mark in marks.items()}
         rows = yield self._insert(_RAISE.format(self._marks), given)
-        return {digest: Mark(previous.split()) for digest, previous in rows}
+        return {digest: HighWaterMark(previous.split()) for digest, previous in rows}
 
     def _insert(self, statement: str, given: dict[str, tuple[str, str]]) -> Statement:
         rows = [

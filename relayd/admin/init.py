@@ -21,7 +21,7 @@ from relayd.errors import CommandError, ConfigError
 from relayd.mapping.syntax import spell_field
 from relayd.postgres.catalog import Table, read_table
 from relayd.postgres.connection import Connection, connect
-from relayd.postgres.schema import read_record
+from relayd.postgres.schema import read_slot_state
 from relayd.settings.addresses import names_a_database
 from relayd.settings.model import Settings
 from relayd.settings.yaml_output import as_comment, as_yaml
@@ -63,12 +63,12 @@ def propose_config(settings: Settings, table_name: str | None) -> str:
             raise ConfigError([f"--table: database {conn.info.dbname} has no table {table_name}. {advice}"])
         recorded = _recorded_name(conn, settings.postgres.slot, table)
         has_rows = not recorded and _has_rows(conn, table)
-    names = [column.name for column in table.layout]
+    names = [column.name for column in table.columns]
     if why := why_unservable(names):
         raise CommandError(f"relayd cannot relay {table.name}: {why}.")
     recipe = recipe_for(names)
     text = _from_recipe(recipe, table) if recipe else _from_guesses(table)
-    unsent = recipe.unsent if recipe else unsent_rows(table.layout)
+    unsent = recipe.unsent if recipe else unsent_rows(table.columns)
     source = as_yaml({"table": table.name}) + (_existing_rows(unsent) if has_rows else "")
     text = re.sub(r"(?m)^    table: .*\n", lambda _: textwrap.indent(source, _INDENT), text, count=1)
     if recorded:
@@ -80,7 +80,7 @@ def propose_config(settings: Settings, table_name: str | None) -> str:
 def _recorded_name(conn: Connection, slot: str, table: Table) -> str | None:
     """The name under which the slot already serves this table. Under another, relayd would not start."""
     with suppress(psycopg.errors.InsufficientPrivilege):
-        if record := read_record(conn, slot):
+        if record := read_slot_state(conn, slot):
             return next((outbox.name for outbox in record.outboxes if outbox.table_oid == table.oid), None)
     return None
 
@@ -124,17 +124,17 @@ def _from_recipe(recipe: Recipe, table: Table) -> str:
 
 
 def _from_guesses(table: Table) -> str:
-    if column_for("value", table.layout) is None:
-        names = ", ".join(column.name for column in table.layout)
+    if column_for("value", table.columns) is None:
+        names = ", ".join(column.name for column in table.columns)
         raise CommandError(
             f"None of the columns of {table.name} looks like a payload: {names}. Write its config by hand, "
             "starting from config/relayd.yaml.",
         )
     name = re.sub(r"[^A-Za-z0-9]+", "_", table.name.partition(".")[2]).strip("_")[:60] or "outbox"
     body = "table: TABLE\n"
-    for setting, value, remark in guesses(table.layout, fallback_topic=name):
+    for setting, value, remark in guesses(table.columns, fallback_topic=name):
         body += (as_comment(remark) if remark else "") + as_yaml({setting: value})
-    if created := column_for("created", table.layout):
+    if created := column_for("created", table.columns):
         body += as_comment(
             "Delete rows once they are delivered and this old. Without it, relayd deletes nothing."
         )

@@ -10,13 +10,14 @@ import psycopg
 
 from relayd.admin import preview_rows
 from relayd.admin.preview_rows import Rows
-from relayd.core.dead_letter import Holds, Refusal
+from relayd.core.dead_letter import BlockedKeys, Rejection
 from relayd.core.dispatch import Dispatcher
-from relayd.core.partition_queues import Lanes, Topic, TopicFacts
+from relayd.core.partition_queues import PartitionQueues, Topic, TopicInfo
 from relayd.errors import CommandError, ConfigError, Fault, Reason
-from relayd.kafka.admin import LARGEST_REQUEST, Cluster, Verdict, for_delivery
+from relayd.kafka.admin import LARGEST_REQUEST, Cluster, TopicStatus, for_delivery
 from relayd.kafka.producer import PARTITIONERS
-from relayd.mapping.router import Routed, Router, Unroutable
+from relayd.mapping.record import Record, Unroutable
+from relayd.mapping.router import Router
 from relayd.postgres.catalog import Table, read_table
 from relayd.postgres.connection import Connection, connect
 from relayd.postgres.partition_counts import Count, in_use, read_counts
@@ -30,16 +31,16 @@ from relayd.text import suggestion
 class Destination:
     topic: str
     partition: int | None = None  # None if it cannot be told, or if any will do
-    refusal: Refusal | None = None
+    rejection: Rejection | None = None
 
 
 @dataclass
-class Event:
+class PreviewedRow:
     outbox: str
     id: str | None
     route: int | None
     outcome: Literal["send", "drop", "dead_letter"]
-    record: Routed | None = None
+    record: Record | None = None
     verdict: Unroutable | None = None
     destinations: list[Destination] = field(default_factory=list)
 
@@ -47,7 +48,7 @@ class Event:
 @dataclass
 class Preview:
     settings: Settings
-    events: list[Event] = field(default_factory=list)
+    events: list[PreviewedRow] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     counts: dict[str, Count] = field(default_factory=dict)  # of the partitions that the relay uses
 
@@ -85,10 +86,10 @@ class Preview:
         """Find each record's partition, and what its topic has against it."""
         names = {destination.topic for event in self.events for destination in event.destinations}
         partitioner = PARTITIONERS[self.settings.kafka.partitioner]
-        judge = Dispatcher(Lanes(_never_produce, partitioner), Holds(), 0)
+        judge = Dispatcher(PartitionQueues(_never_produce, partitioner), BlockedKeys(), 0)
         for name, found in self._describe(names, partitions).items():
             verdict = for_delivery(name, found, self.settings.delivery)
-            if isinstance(verdict, TopicFacts):
+            if isinstance(verdict, TopicInfo):
                 judge.topics[name,] = Topic(name, verdict)
                 judge.topics[name,].partitions = in_use(self.counts, name, verdict)
             elif verdict.cause == Reason.MISSING_TOPIC:
@@ -96,22 +97,22 @@ class Preview:
                     f"Topic {name} does not exist yet. Pass --partitions to see where keys would go."
                 )
             else:
-                judge.refused[name] = verdict
+                judge.rejected[name] = verdict
         for event in self.events:
             for destination in event.destinations:
                 assert event.record is not None
                 key, partition = event.record[1], event.record[4]
                 if not judge.unknown([destination.topic]):
-                    destination.refusal = judge.refusal(destination.topic, event.record)
+                    destination.rejection = judge.rejection(destination.topic, event.record)
                 if partition >= 0:
                     destination.partition = partition
                 elif key is not None and (topic := judge.topics.get((destination.topic,))):
                     destination.partition = partitioner(key, topic.partitions)
 
-    def _describe(self, names: Collection[str], partitions: int | None) -> dict[str, Verdict]:
+    def _describe(self, names: Collection[str], partitions: int | None) -> dict[str, TopicStatus]:
         kafka = self.settings.kafka
         if partitions or not names:
-            return dict.fromkeys(names, TopicFacts(partitions or 1, LARGEST_REQUEST))
+            return dict.fromkeys(names, TopicInfo(partitions or 1, LARGEST_REQUEST))
         advice = "so partitions are not shown. Pass --partitions to assume a number."
         if not kafka.bootstrap_servers:
             self.notes.append(f"kafka.bootstrap_servers is not set, {advice}")
@@ -124,8 +125,12 @@ class Preview:
             self.notes.append(f"{fault}\nKafka was not asked, {advice}")
             return {}
         for name, verdict in verdicts.items():
-            if kafka.create_topics and isinstance(verdict, Refusal) and verdict.cause == Reason.MISSING_TOPIC:
-                verdicts[name] = TopicFacts(kafka.create_topics.partitions, LARGEST_REQUEST)
+            if (
+                kafka.create_topics
+                and isinstance(verdict, Rejection)
+                and verdict.cause == Reason.MISSING_TOPIC
+            ):
+                verdicts[name] = TopicInfo(kafka.create_topics.partitions, LARGEST_REQUEST)
         return verdicts
 
     def _chosen(self, outbox: str | None) -> list[str]:
@@ -157,11 +162,11 @@ class Preview:
 
     def _add(self, name: str, rows: Rows, *, check: bool = False) -> None:
         router: Router = self.settings.routers()[name]
-        plan = router.plan(rows.layout)
+        plan = router.plan(rows.columns)
         if check and plan.problems:
             raise ConfigError(plan.problems)
         for row in rows.rows:
-            self.events.append(event := Event(name, plan.event_id(row), plan.match(row), "drop"))
+            self.events.append(event := PreviewedRow(name, plan.event_id(row), plan.match(row), "drop"))
             try:
                 event.record = plan.route(row, None)
             except Unroutable as verdict:

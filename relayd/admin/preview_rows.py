@@ -13,8 +13,7 @@ from relayd.errors import ConfigError
 from relayd.mapping import type_oids
 from relayd.mapping.functions import NOT_JSON, Members, member_json, member_text
 from relayd.mapping.record import Unroutable
-from relayd.mapping.router import MESSAGE_LAYOUT
-from relayd.mapping.row import Column, Layout, Row
+from relayd.mapping.row import MESSAGE_COLUMNS, Column, Row, TableSchema
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection, describe
 from relayd.postgres.rows import Ordered
@@ -24,7 +23,7 @@ MAX_FILE_BYTES = 64 * 2**20
 
 
 class Rows(NamedTuple):
-    layout: Layout
+    columns: TableSchema
     rows: list[Row]
 
 
@@ -56,7 +55,7 @@ def _members(row: bytes) -> Members:
 
 
 def as_messages(objects: Sequence[bytes]) -> Rows:
-    return Rows(MESSAGE_LAYOUT, [(content,) for content in objects])
+    return Rows(MESSAGE_COLUMNS, [(content,) for content in objects])
 
 
 def as_written(objects: Sequence[bytes], path: Path) -> Rows:
@@ -66,7 +65,7 @@ def as_written(objects: Sequence[bytes], path: Path) -> Rows:
     for document in documents:
         for name, value in document.items():
             starts.setdefault(name, set()).add(bytes(value)[:1])
-    layout = tuple(Column(name, _type_of(found - {b"n"})) for name, found in starts.items() if name)
+    columns = tuple(Column(name, _type_of(found - {b"n"})) for name, found in starts.items() if name)
 
     def cell(column: Column, value: msgspec.Raw | None) -> bytes | None:
         if value is None or column.type_oid == type_oids.JSON:
@@ -75,7 +74,9 @@ def as_written(objects: Sequence[bytes], path: Path) -> Rows:
         return text and text[:1] if column.type_oid == type_oids.BOOL else text
 
     try:
-        return Rows(layout, [[cell(column, row.get(column.name)) for column in layout] for row in documents])
+        return Rows(
+            columns, [[cell(column, row.get(column.name)) for column in columns] for row in documents]
+        )
     except Unroutable as error:
         raise ConfigError([f"{path}: {error.detail}"]) from None
 
@@ -90,7 +91,7 @@ def _type_of(starts: set[bytes]) -> int:
 
 def as_stored(conn: Connection, table: Table, objects: Sequence[bytes], path: Path) -> Rows:
     """Postgres converts each member to its column's type, so the bytes are those of an inserted row."""
-    known = [column.name for column in table.layout] + table.generated
+    known = [column.name for column in table.columns] + table.generated
     names = dict.fromkeys(name for row in objects for name in _members(row))
     if unknown := [name for name in names if name not in known]:
         raise ConfigError(
@@ -110,8 +111,8 @@ def from_table(conn: Connection, ordered: Ordered, where: str | None, limit: int
         _verbatim(f"ORDER BY {order_by} DESC" if order_by else ""),
         limit,
     )
-    layout, rows = _select(conn, table, source, "--where" if where else table.name)
-    return Rows(layout, rows[::-1] if order_by else rows)
+    columns, rows = _select(conn, table, source, "--where" if where else table.name)
+    return Rows(columns, rows[::-1] if order_by else rows)
 
 
 def _verbatim(text: Any) -> sql.SQL:
@@ -119,7 +120,7 @@ def _verbatim(text: Any) -> sql.SQL:
 
 
 def _select(conn: Connection, table: Table, source: sql.Composable, origin: str) -> Rows:
-    columns = sql.SQL(", ").join(sql.Identifier(column.name) for column in table.layout)
+    columns = sql.SQL(", ").join(sql.Identifier(column.name) for column in table.columns)
     query = sql.SQL("SELECT {} FROM {}").format(columns, source).as_bytes(conn)
     conn.read_only = True
     try:
@@ -140,5 +141,5 @@ def _select(conn: Connection, table: Table, source: sql.Composable, origin: str)
     assert result is not None
     cells = range(result.nfields)
     return Rows(
-        table.layout, [[result.get_value(row, cell) for cell in cells] for row in range(result.ntuples)]
+        table.columns, [[result.get_value(row, cell) for cell in cells] for row in range(result.ntuples)]
     )

@@ -5,7 +5,7 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 from relayd.mapping import type_oids
-from relayd.mapping.row import Column, Layout
+from relayd.mapping.row import Column, TableSchema
 from relayd.mapping.syntax import spell_field
 from relayd.text import squash
 
@@ -99,24 +99,24 @@ def likelihood(table: str, names: Collection[str]) -> int:
     )
 
 
-def column_for(role: str, layout: Layout) -> Column | None:
-    fitting = {squash(c.name): c for c in layout if role not in _TYPES or c.type_oid in _TYPES[role]}
+def column_for(role: str, columns: TableSchema) -> Column | None:
+    fitting = {squash(c.name): c for c in columns if role not in _TYPES or c.type_oid in _TYPES[role]}
     found = next((fitting[name] for name in _ROLES[role].split() if name in fitting), None)
     if found is None and role == "value":
-        bodies = [c for c in layout if c.type_oid in type_oids.DOCUMENTS | {type_oids.BYTEA}]
-        return next((c for c in bodies if c != column_for("headers", layout)), None)
+        bodies = [c for c in columns if c.type_oid in type_oids.DOCUMENTS | {type_oids.BYTEA}]
+        return next((c for c in bodies if c != column_for("headers", columns)), None)
     return found
 
 
-def unsent_rows(layout: Layout) -> str | None:
-    if (sent := column_for("sent", layout)) is None:
+def unsent_rows(columns: TableSchema) -> str | None:
+    if (sent := column_for("sent", columns)) is None:
         return None
     name = '"' + sent.name.replace('"', '""') + '"'
     return f"{name} IS NOT TRUE" if sent.type_oid == type_oids.BOOL else f"{name} IS NULL"
 
 
-def guesses(layout: Layout, fallback_topic: str) -> Iterator[Guess]:
-    field = {role: spell_field(c.name) if (c := column_for(role, layout)) else None for role in _ROLES}
+def guesses(columns: TableSchema, fallback_topic: str) -> Iterator[Guess]:
+    field = {role: spell_field(c.name) if (c := column_for(role, columns)) else None for role in _ROLES}
     unknown = "No column looked like it: name one, or"
     yield Guess(
         "id", field["id"], "The event's id, sent as header `id`." if field["id"] else f"{unknown} send no id."
@@ -132,11 +132,11 @@ def guesses(layout: Layout, fallback_topic: str) -> Iterator[Guess]:
     yield Guess("value", field["value"], "Sent untouched.")
     headers = {name: f"{{{field[name]}}}" for name in ("type", "traceparent", "tracestate") if field[name]}
     yield Guess("headers", headers, "")
-    if field["headers"] or any(column.name == "headers" for column in layout):
+    if field["headers"] or any(column.name == "headers" for column in columns):
         yield Guess("headers_from", field["headers"], "A JSON object whose members become headers.")
     if field["due"]:
         yield Guess("due", field["due"], "An event that is not due yet waits as a dead letter.")
-    if order := column_for("order", layout) or column_for("created", layout):
+    if order := column_for("order", columns) or column_for("created", columns):
         yield Guess("order_by", spell_field(order.name), "For commands that read the table.")
     if field["topic"]:
         topic = f"{{{field['topic']}}}"

@@ -9,18 +9,18 @@ from typing import NamedTuple
 import structlog
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException, TopicPartition
 
-from relayd.core.partition_queues import TopicFacts
+from relayd.core.partition_queues import TopicInfo
 from relayd.errors import CommandError, ConfigError, NeedsOperator, Reason
 from relayd.kafka import consumer
 from relayd.kafka.admin import TIMEOUT, Cluster
-from relayd.kafka.consumer import Place
+from relayd.kafka.consumer import PartitionId
 from relayd.kafka.inspection import reach
 from relayd.postgres import partition_counts
 from relayd.postgres.catalog import read_server
 from relayd.postgres.connection import Connection, connect
 from relayd.postgres.partition_counts import Count
 from relayd.postgres.schema import require_set_up
-from relayd.relay.resume import Checkpoints
+from relayd.relay.resume import StoredCheckpoints
 from relayd.retention.sweep import paused_by
 from relayd.settings.model import Settings
 from relayd.text import suggestion
@@ -42,18 +42,18 @@ def repartition(
 ) -> Change:
     cluster, slot = reach(settings.kafka), settings.postgres.slot
     with closing(connect(settings.postgres)) as conn:
-        record, counts = require_set_up(conn, slot), partition_counts.read_counts(conn, slot)
-        facts = cluster.describe([topic])[topic]
-        if not isinstance(facts, TopicFacts):
+        slot_state, counts = require_set_up(conn, slot), partition_counts.read_counts(conn, slot)
+        info = cluster.describe([topic])[topic]
+        if not isinstance(info, TopicInfo):
             hint = f" Of the topics that relayd has sent to, {suggestion(topic, counts)}" * (
                 bool(counts) and topic not in counts
             )
-            raise CommandError(f"Cannot repartition: {facts.detail.partition(';')[0]}.{hint}")
-        change = Change(topic, partition_counts.in_use(counts, topic, facts), facts.partitions)
+            raise CommandError(f"Cannot repartition: {info.detail.partition(';')[0]}.{hint}")
+        change = Change(topic, partition_counts.in_use(counts, topic, info), info.partitions)
         if change.old_partitions == change.new_partitions:
             return change
-        Checkpoints(cluster, record).require_no_other_relay(conn.instance)
-        if pending := paused_by(record):
+        StoredCheckpoints(cluster, slot_state).require_no_other_relay(conn.instance)
+        if pending := paused_by(slot_state):
             raise CommandError(f"Cannot repartition while {pending}. Try again afterwards.")
         consumers = _Consumers(cluster, change, groups)
         if not agree(change):
@@ -62,7 +62,7 @@ def repartition(
         # First with the topic flowing, so that it is paused only for the last few records.
         ends = consumers.ends()
         _wait(lambda: consumers.obstacle(ends), deadline)
-        _switch(conn, slot, consumers, Count(facts.id, facts.partitions), topic, deadline)
+        _switch(conn, slot, consumers, Count(info.id, info.partitions), topic, deadline)
     return change._replace(switched=True)
 
 
@@ -82,7 +82,7 @@ def _switch(
     def still_sending() -> str | None:
         """A relay that takes the slot from now on finds the request before it sends anything."""
         found = require_set_up(conn, slot).repartition
-        drained = (found and found.drained) or read_server(conn, slot).holder_pid is None
+        drained = (found and found.drained) or read_server(conn, slot).leader_pid is None
         return None if drained else "the relay is still sending to the topic"
 
     try:
@@ -120,10 +120,10 @@ class _Consumers:
                     [f"--wait-for: group {group!r} does not read topic {change.topic}. Check its name."]
                 )
 
-    def ends(self) -> dict[Place, int]:
+    def ends(self) -> dict[PartitionId, int]:
         return consumer.offsets(self._cluster, {self._change.topic: self._change.old_partitions}, end=True)
 
-    def obstacle(self, ends: dict[Place, int]) -> str | None:
+    def obstacle(self, ends: dict[PartitionId, int]) -> str | None:
         for group in self._groups:
             # A member that learns of a partition only after its first records may start at its end.
             if 0 < len(self._assigned(group)) < self._change.new_partitions:

@@ -10,9 +10,9 @@ from relayd.errors import CommandError, ConfigError, NeedsOperator, Reason
 from relayd.postgres import partitions, provision
 from relayd.postgres.catalog import read_catalog, read_table
 from relayd.postgres.connection import connect
-from relayd.postgres.drift import require_intact, require_mappable, table_faults
-from relayd.postgres.schema import VERSION, SlotRecord, read_record, require_set_up
-from relayd.postgres.slot_lock import Holder
+from relayd.postgres.drift import require_mappable, require_no_drift, table_faults
+from relayd.postgres.schema import VERSION, SlotState, read_slot_state, require_set_up
+from relayd.postgres.slot_lock import SlotLock
 from relayd.settings.model import Settings
 
 log = structlog.get_logger()
@@ -53,7 +53,7 @@ def emit_functions(settings: Settings, *, create_table: bool) -> dict[str, str]:
                     [table.name if table else outbox.table],
                 )[0]
                 columns = (
-                    {c.name: c.type_oid for c in table.layout} if table else emit_function.DEFAULT_COLUMNS
+                    {c.name: c.type_oid for c in table.columns} if table else emit_function.DEFAULT_COLUMNS
                 )
                 functions |= emit_function.for_table(
                     settings.postgres.slot, schema or "public", table_name, columns
@@ -104,21 +104,25 @@ def trust_partitions(settings: Settings, names: Collection[str]) -> list[str]:
         return trusted
 
 
-def set_up(settings: Settings, *, create_table: bool, adopt: bool, forget: Collection[str]) -> SlotRecord:
+def set_up(settings: Settings, *, create_table: bool, adopt: bool, forget: Collection[str]) -> SlotState:
     slot = settings.postgres.slot
     with closing(connect(settings.postgres)) as conn:
-        record, catalog = read_record(conn, slot), read_catalog(conn, settings)
-        settled = record and record.ready and {o.name for o in record.outboxes} == settings.outboxes.keys()
-        if record and settled and not forget:
-            require_intact(settings, record, catalog)
+        slot_state, catalog = read_slot_state(conn, slot), read_catalog(conn, settings)
+        committed = (
+            slot_state
+            and slot_state.ready
+            and {o.name for o in slot_state.outboxes} == settings.outboxes.keys()
+        )
+        if slot_state and committed and not forget:
+            require_no_drift(settings, slot_state, catalog)
             require_mappable(settings, catalog)
-            return record
-        with closing(Holder(settings.postgres)) as holder:
+            return slot_state
+        with closing(SlotLock(settings.postgres)) as slot_lock:
             # Another first set-up is worth waiting for; a relay that streams is not.
-            while not holder.acquire(wait=2):
-                if (record := read_record(conn, slot)) and record.ready:
-                    if not forget and {o.name for o in record.outboxes} == settings.outboxes.keys():
-                        return record
+            while not slot_lock.acquire(wait=2):
+                if (slot_state := read_slot_state(conn, slot)) and slot_state.ready:
+                    if not forget and {o.name for o in slot_state.outboxes} == settings.outboxes.keys():
+                        return slot_state
                     raise CommandError(
                         f"A running relay holds slot {slot}, and only the holder changes it. "
                         + (
@@ -131,4 +135,4 @@ def set_up(settings: Settings, *, create_table: bool, adopt: bool, forget: Colle
                 provision.forget(conn, settings, forget)
             if create_table:
                 provision.create_tables(conn, settings)
-            return provision.provision(conn, holder, settings, adopt=adopt)
+            return provision.provision(conn, slot_lock, settings, adopt=adopt)

@@ -27,7 +27,7 @@ class Relay(msgspec.Struct):
     waits_for_standby: bool
 
 
-class Fault(msgspec.Struct):
+class ShownFault(msgspec.Struct):
     reason: str
     message: str
 
@@ -49,27 +49,27 @@ class Status(msgspec.Struct, kw_only=True):
     held_keys: int
     oldest_dead_letter_age_seconds: float | None
     pending: str | None  # what has to be dealt with ahead of the stream
-    faults: list[Fault]
+    faults: list[ShownFault]
     halt: Halt | None  # as a relay reported it, for a cause that Postgres does not show
 
 
 def read_status(conn: Connection, settings: Settings, headroom: Headroom) -> Status:
     name = settings.postgres.slot
-    record, catalog = require_set_up(conn, name), read_catalog(conn, settings)
+    slot_state, catalog = require_set_up(conn, name), read_catalog(conn, settings)
     server, slot, letters = catalog.server, catalog.slot, summarize(conn, name)
     left = headroom.measure(conn, catalog)
-    holder = conn.execute(
+    leader = conn.execute(
         """SELECT pid, usename::text, host(client_addr) || ':' || client_port, backend_start,
                   wait_event IS NOT DISTINCT FROM 'WaitForStandbyConfirmation'
            FROM pg_stat_activity WHERE pid = %s""",
-        [server.holder_pid],
+        [server.leader_pid],
     ).fetchone()
     status = Status(
         slot=name,
         database=conn.info.dbname,
-        delivery=record.delivery,
-        active=bool(holder and slot and slot.active_pid == server.holder_pid),
-        relay=Relay(*holder) if holder else None,
+        delivery=slot_state.delivery,
+        active=bool(leader and slot and slot.active_pid == server.leader_pid),
+        relay=Relay(*leader) if leader else None,
         wal_bytes_per_second=round(headroom.wal_rate, 1),
         headroom_seconds=None if left is None or math.isinf(left) else round(left, 1),
         dead_letters=sum(letters.by_cause.values()),
@@ -77,9 +77,11 @@ def read_status(conn: Connection, settings: Settings, headroom: Headroom) -> Sta
         held_keys=letters.keys,
         oldest_dead_letter_age_seconds=letters.oldest_commit
         and round(time.time() - letters.oldest_commit, 1),
-        pending=paused_by(record),
-        faults=[Fault(fault.reason, str(fault)) for fault in drift.faults(settings, record, catalog)],
-        halt=record.halt,
+        pending=paused_by(slot_state),
+        faults=[
+            ShownFault(fault.reason, str(fault)) for fault in drift.faults(settings, slot_state, catalog)
+        ],
+        halt=slot_state.halt,
     )
     if slot and not slot.invalid:
         status.confirmed_lsn = format_lsn(slot.confirmed_lsn)

@@ -19,8 +19,8 @@ from relayd.postgres import drift
 from relayd.postgres.catalog import lock_key, read_catalog, read_slot
 from relayd.postgres.connection import Connection, describe
 from relayd.postgres.migrations import own_tables
-from relayd.postgres.schema import SlotRecord, lock_schema, open_gap, read_record
-from relayd.relay.resume import Checkpoints, address_of
+from relayd.postgres.schema import SlotState, lock_schema, open_gap, read_slot_state
+from relayd.relay.resume import StoredCheckpoints, address_of
 from relayd.settings.model import Settings
 
 BEGUN = "A teardown of this slot was begun. Run `relayd teardown` again to finish it."
@@ -43,17 +43,17 @@ class Step(NamedTuple):
 class Teardown:
     """Making one finds out what there is to remove, and changes nothing."""
 
-    def __init__(self, conn: Connection, settings: Settings, record: SlotRecord) -> None:
+    def __init__(self, conn: Connection, settings: Settings, slot_state: SlotState) -> None:
         self.kept: list[str] = []  # on purpose
         self.failed: list[str] = []  # each with the way to remove it
-        self._conn, self._settings, self._record = conn, settings, record
-        self._topic = address_of(settings.kafka, record).topic
+        self._conn, self._settings, self._slot_state = conn, settings, slot_state
+        self._topic = address_of(settings.kafka, slot_state).topic
         self._cluster = self._find_cursor_topic()
         self._steps = [*self._publication(), *self._functions()]
         conn.configure({"lock_timeout": "5s"})
 
     def removals(self) -> list[str]:
-        slot = self._record.slot
+        slot = self._slot_state.slot
         return [
             *([f"slot {slot}"] if read_slot(self._conn, slot) else []),
             *([f"topic {self._topic}"] if self._cluster else []),
@@ -62,7 +62,7 @@ class Teardown:
 
     def seize(self) -> None:
         """Become the slot's holder, until the connection ends."""
-        name = self._record.slot
+        name = self._slot_state.slot
         free = self._conn.one("SELECT pg_try_advisory_lock(%s, %s)", lock_key(name))[0]
         if not free or ((slot := read_slot(self._conn, name)) and slot.active_pid):
             raise CommandError(
@@ -76,33 +76,41 @@ class Teardown:
 
     def undelivered(self) -> list[str]:
         """What would be lost, or might be. Call after `seize`."""
-        record = read_record(self._conn, self._record.slot)
-        if record is None or (record.open_gap and record.open_gap.found == BEGUN) or not record.ready:
+        slot_state = read_slot_state(self._conn, self._slot_state.slot)
+        if (
+            slot_state is None
+            or (slot_state.open_gap and slot_state.open_gap.found == BEGUN)
+            or not slot_state.ready
+        ):
             return []
         losses = []
         if letters := self._conn.one(
-            "SELECT count(*) FROM relayd.dead_letters WHERE slot = %s", [record.slot]
+            "SELECT count(*) FROM relayd.dead_letters WHERE slot = %s", [slot_state.slot]
         )[0]:
             losses.append(f"Dead letters wait: {letters}. Retry or discard them with `relayd dead-letters`.")
         catalog = read_catalog(self._conn, self._settings)
-        gaps = list(drift.gaps(self._settings, record, catalog))
-        gaps += drift.unstreamed_rows(record, catalog)
+        gaps = list(drift.gaps(self._settings, slot_state, catalog))
+        gaps += drift.unstreamed_rows(slot_state, catalog)
         if gaps:
             losses.append(f"Events may have been missed. {gaps[0]}")
-        elif record.resend or any(outbox.backfill for outbox in record.outboxes) or self._slot_has_events():
+        elif (
+            slot_state.resend
+            or any(outbox.backfill for outbox in slot_state.outboxes)
+            or self._slot_has_events()
+        ):
             losses.append(
                 "Some events are not yet delivered. Stop the writers, and run a relay until it catches up."
             )
         return losses
 
     def _slot_has_events(self) -> bool:
-        outboxes = self._record.outboxes
+        outboxes = self._slot_state.outboxes
         oids = [
             oid for outbox in outboxes if outbox.table_oid for oid in (outbox.table_oid, *outbox.partitions)
         ]
         params = {
-            "slot": self._record.slot,
-            "publication": self._record.publication,
+            "slot": self._slot_state.slot,
+            "publication": self._slot_state.publication,
             "inserts": [b"I" + oid.to_bytes(4) for oid in oids],
             "prefixes": [outbox.source.encode() + b"\0" for outbox in outboxes if not outbox.table_oid],
         }
@@ -115,7 +123,7 @@ class Teardown:
 
     def run(self) -> list[str]:
         """Returns what was removed. Call after `seize`."""
-        conn, name, removed = self._conn, self._record.slot, []
+        conn, name, removed = self._conn, self._slot_state.slot, []
         with conn.transaction():  # a role that may not drop slots fails here, and leaves no mark
             open_gap(conn, name, "teardown", BEGUN)
             if read_slot(conn, name):
@@ -132,7 +140,7 @@ class Teardown:
             lock_schema(conn)
             conn.execute(
                 "UPDATE relayd.slots SET made_publication = true WHERE %s AND publication_oid = %s::oid",
-                [self._record.made_publication, self._record.publication_oid],
+                [self._slot_state.made_publication, self._slot_state.publication_oid],
             )
             removed += [step.what for step in [*self._steps, *self._memory()] if self._attempt(step)]
         return removed
@@ -160,9 +168,9 @@ class Teardown:
             if not kafka.bootstrap_servers:
                 raise Transient(Reason.KAFKA, "kafka.bootstrap_servers is not set")
             cluster = reach(kafka)
-            checkpoints = Checkpoints(cluster, self._record)
+            checkpoints = StoredCheckpoints(cluster, self._slot_state)
         except (Fault, KafkaException) as fault:
-            if self._record.has_checkpoint and self._record.system_id == self._conn.system_id:
+            if self._slot_state.has_checkpoint and self._slot_state.system_id == self._conn.system_id:
                 self._topic_stays(str(fault))
             return None
         if checkpoints.newest is None or checkpoints.written_from(self._conn.instance):
@@ -180,17 +188,17 @@ class Teardown:
         self.failed.append(f"topic {self._topic}: {why.rstrip('.')}. Run: {self._deletion()}")
 
     def _publication(self) -> Iterator[Step]:
-        record = self._record
+        slot_state = self._slot_state
         found = self._conn.execute(
             """SELECT quote_ident(pubname), (SELECT string_agg(slot, ', ') FROM relayd.slots
                                              WHERE publication_oid = p.oid AND slot <> %s)
                FROM pg_publication p WHERE oid = %s::oid""",
-            [record.slot, record.publication_oid],
+            [slot_state.slot, slot_state.publication_oid],
         )
         for name, others in found.fetchall():
             if others:
                 self.kept.append(f"publication {name}, which slot {others} uses too")
-            elif not record.made_publication:
+            elif not slot_state.made_publication:
                 self.kept.append(f"publication {name}, which relayd did not make")
             else:
                 yield Step(f"publication {name}", [f"DROP PUBLICATION {name}"])
@@ -200,14 +208,14 @@ class Teardown:
             """SELECT format('%%s.%%I', pronamespace::regnamespace, proname), p.oid::regprocedure::text
                FROM pg_proc p JOIN pg_description d ON (d.classoid, d.objoid) = ('pg_proc'::regclass, p.oid)
                WHERE description = %s ORDER BY 1""",
-            [emit_function.comment(self._record.slot)],
+            [emit_function.comment(self._slot_state.slot)],
         )
         for name, signature in found.fetchall():
             yield Step(f"function {name}", [f"DROP FUNCTION {signature}"])
 
     def _memory(self) -> Iterator[Step]:
         """Nothing cascades: the outbox itself may be in this schema, and a user's view may depend on it."""
-        conn, slot, tables = self._conn, self._record.slot, own_tables(self._record.format)[::-1]
+        conn, slot, tables = self._conn, self._slot_state.slot, own_tables(self._slot_state.format)[::-1]
         deletions = [
             f"DELETE FROM relayd.{t} WHERE slot = {sql.quote(slot)}" for t in tables if t != "format"
         ]
@@ -232,8 +240,8 @@ class Teardown:
 def find(conn: Connection, settings: Settings) -> Teardown | None:
     """None if there is nothing of relayd's."""
     name = settings.postgres.slot
-    if record := read_record(conn, name):
-        return Teardown(conn, settings, record)
+    if slot_state := read_slot_state(conn, name):
+        return Teardown(conn, settings, slot_state)
     if read_slot(conn, name):
         raise NeedsOperator(
             Reason.SLOT_UNKNOWN,

@@ -11,49 +11,49 @@ from operator import itemgetter
 from relayd.core.lsn import format_lsn
 from relayd.core.progress import Progress
 from relayd.errors import Reason, Transient
-from relayd.mapping.row import Layout, Row
+from relayd.mapping.row import Row, TableSchema
 from relayd.postgres.catalog import read_table
 from relayd.postgres.connection import Connection
 from relayd.postgres.digests import Digests
 from relayd.postgres.rows import Ordered, connect_for_reading, identity_columns, literal, lock, pages, quoted
-from relayd.postgres.schema import OutboxRecord, SlotRecord, read_record
+from relayd.postgres.schema import OutboxState, SlotState, read_slot_state
 from relayd.postgres.skipped_rows import skipped_rows
-from relayd.postgres.slot_lock import Holder
+from relayd.postgres.slot_lock import SlotLock
 from relayd.postgres.slot_peek import unconfirmed_rows
 from relayd.settings.model import Settings
 
 
-def start_streams(conn: Connection, record: SlotRecord, lsn: int) -> SlotRecord:
+def start_streams(conn: Connection, slot_state: SlotState, lsn: int) -> SlotState:
     """Commits from `lsn` on are the stream's to send, and earlier ones the backfill's."""
-    if not any(outbox.backfill for outbox in record.outboxes):
-        return record
+    if not any(outbox.backfill for outbox in slot_state.outboxes):
+        return slot_state
     query = "UPDATE relayd.outboxes SET start_lsn = %s WHERE slot = %s AND backfill AND start_lsn = '0/0'"
-    conn.execute(query, [format_lsn(lsn), record.slot])
-    return read_record(conn, record.slot) or record
+    conn.execute(query, [format_lsn(lsn), slot_state.slot])
+    return read_slot_state(conn, slot_state.slot) or slot_state
 
 
 def existing_rows(
-    settings: Settings, record: SlotRecord, outbox: OutboxRecord, progress: Progress
-) -> Generator[tuple[Layout, list[Row]], None, None]:
+    settings: Settings, slot_state: SlotState, outbox: OutboxState, progress: Progress
+) -> Generator[tuple[TableSchema, list[Row]], None, None]:
     """Pages of the rows after `progress`. Each row ends with what `Progress.advance` needs."""
     config = settings.outboxes[outbox.name]
     with (
         closing(connect_for_reading(settings.postgres)) as conn,
-        closing(Holder(settings.postgres)) as cutter,
-        cutter.cut(conn) as cut,
+        closing(SlotLock(settings.postgres)) as exporter,
+        exporter.cut(conn) as cut,
     ):
-        cutter.drop(cut)
-        cutter.close()
+        exporter.drop(cut)
+        exporter.close()
         table = read_table(conn, config.table or "")
         if table is None or table.oid != outbox.table_oid:
             raise Transient(Reason.POSTGRES, f"Table {outbox.source} changed just now.")
         lock(conn, table)
         ordered = Ordered.of(conn, outbox.name, config, table, needed=True)
         identity = identity_columns(conn, table, config)
-        identify = itemgetter(*(at for at, column in enumerate(table.layout) if column.name in identity))
-        with unconfirmed_rows(settings, record, {outbox.name: table}, cut.lsn) as unconfirmed:
+        identify = itemgetter(*(at for at, column in enumerate(table.columns) if column.name in identity))
+        with unconfirmed_rows(settings, slot_state, {outbox.name: table}, cut.lsn) as unconfirmed:
             streamed = Digests(hash(identify(row)) for _, row in unconfirmed)
-        skipped = skipped_rows(conn, record.slot, outbox, table)
+        skipped = skipped_rows(conn, slot_state.slot, outbox, table)
 
         def read(where: str) -> Iterator[list[Row]]:
             conditions = [f"NOT ({skipped.condition})", where]
@@ -71,5 +71,5 @@ def existing_rows(
         done = progress.ties
         for page in read(rest):
             rows = [row for row in page if not streamed.take(hash(identify(row)))] if streamed.count else page
-            yield table.layout, rows[done:]
+            yield table.columns, rows[done:]
             done = max(done - len(rows), 0)

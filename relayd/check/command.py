@@ -15,49 +15,54 @@ from relayd.kafka.inspection import is_settled, reach
 from relayd.postgres.catalog import read_server, read_slot
 from relayd.postgres.connection import Connection, connect
 from relayd.postgres.partition_counts import Count, read_counts
-from relayd.postgres.schema import SlotRecord
-from relayd.postgres.slot_lock import Holder
+from relayd.postgres.schema import SlotState
+from relayd.postgres.slot_lock import SlotLock
 from relayd.relay import resume
 from relayd.settings.model import Settings
 
 
 def examine(settings: Settings) -> list[Finding]:
-    of_postgres, of_kafka, sample, record = Findings("postgres"), Findings("kafka"), Sample(settings), None
+    of_postgres, of_kafka, sample, slot_state = (
+        Findings("postgres"),
+        Findings("kafka"),
+        Sample(settings),
+        None,
+    )
     counts: dict[str, Count] = {}
     with ThreadPoolExecutor() as pool, ExitStack() as stack:
         reaching = pool.submit(reach, settings.kafka)
         with of_postgres.noting_faults():
-            conn = stack.enter_context(closing(connect(settings.postgres, patience=10)))
-            record = postgres.examine(conn, settings, sample, of_postgres)
-            counts = read_counts(conn, record.slot) if record else {}
+            conn = stack.enter_context(closing(connect(settings.postgres, answer_timeout=10)))
+            slot_state = postgres.examine(conn, settings, sample, of_postgres)
+            counts = read_counts(conn, slot_state.slot) if slot_state else {}
         with of_kafka.noting_faults():
-            kafka.KafkaCheck(reaching.result(), settings, record, counts, sample, of_kafka).run()
-        if record and record.ready and not (of_postgres.failed() or reaching.exception()):
+            kafka.KafkaCheck(reaching.result(), settings, slot_state, counts, sample, of_kafka).run()
+        if slot_state and slot_state.ready and not (of_postgres.failed() or reaching.exception()):
             with of_kafka.noting_faults():
-                _resume(conn, settings, record, reaching.result())
+                _resume(conn, settings, slot_state, reaching.result())
     return list(dict.fromkeys([*of_postgres, *of_kafka]))
 
 
-def _resume(conn: Connection, settings: Settings, record: SlotRecord, cluster: Cluster) -> None:
+def _resume(conn: Connection, settings: Settings, slot_state: SlotState, cluster: Cluster) -> None:
     """Raises if the next relay could not carry on from where the last one stopped."""
-    if _is_streaming(conn, record):
+    if _is_streaming(conn, slot_state):
         return
-    checkpoints = resume.Checkpoints(cluster, record)
-    with closing(Holder(settings.postgres)) as holder:
-        identity = holder.identify()
+    checkpoints = resume.StoredCheckpoints(cluster, slot_state)
+    with closing(SlotLock(settings.postgres)) as slot_lock:
+        identity = slot_lock.identify()
     try:
         checkpoints.require_original(identity)
         # Behind a dead relay's open transaction, the newest checkpoint has to do. It is no earlier than the true one.
-        settled = not checkpoints.topic or is_settled(cluster, checkpoints.address.topic)
-        stored = checkpoints.current(settings.kafka.stall_timeout) if settled else checkpoints.newest
-        resume.resume_point(conn, record, identity, stored)
+        committed = not checkpoints.topic or is_settled(cluster, checkpoints.address.topic)
+        stored = checkpoints.current(settings.kafka.stall_timeout) if committed else checkpoints.newest
+        resume.resume_point(conn, slot_state, identity, stored)
     except NeedsOperator:
         if not _is_streaming(
-            conn, record
+            conn, slot_state
         ):  # one that started meanwhile has moved both the slot and the checkpoint
             raise
 
 
-def _is_streaming(conn: Connection, record: SlotRecord) -> bool:
-    slot, holder_pid = read_slot(conn, record.slot), read_server(conn, record.slot).holder_pid
-    return bool(slot and holder_pid and slot.active_pid == holder_pid)
+def _is_streaming(conn: Connection, slot_state: SlotState) -> bool:
+    slot, leader_pid = read_slot(conn, slot_state.slot), read_server(conn, slot_state.slot).leader_pid
+    return bool(slot and leader_pid and slot.active_pid == leader_pid)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from relayd.check.findings import Findings
 from relayd.check.sample import Sample
-from relayd.core.partition_queues import TopicFacts
+from relayd.core.partition_queues import TopicInfo
 from relayd.errors import Reason
 from relayd.kafka import cursor_topic, inspection
 from relayd.kafka.admin import TIMEOUT, Cluster, for_delivery
@@ -15,10 +15,10 @@ from relayd.kafka.cursor_topic import CursorAddress
 from relayd.kafka.inspection import Health
 from relayd.kafka.producer import PARTITIONERS
 from relayd.postgres.partition_counts import Count, in_use
-from relayd.postgres.schema import SlotRecord
+from relayd.postgres.schema import SlotState
 from relayd.relay.resume import address_of, cursor_lost
 from relayd.settings.model import Settings
-from relayd.text import spell_bytes
+from relayd.text import format_bytes
 
 MOST_TOPICS = 500
 SMALL_LIMIT = 500_000  # bytes; about half of what a broker takes by default
@@ -29,18 +29,18 @@ class KafkaCheck:
         self,
         cluster: Cluster,
         settings: Settings,
-        record: SlotRecord | None,
+        slot_state: SlotState | None,
         counts: Mapping[str, Count],
         sample: Sample,
         findings: Findings,
     ) -> None:
-        self._cluster, self._settings, self._record = cluster, settings, record
+        self._cluster, self._settings, self._slot_state = cluster, settings, slot_state
         self._counts, self._sample, self._findings = counts, sample, findings
         self._metadata = cluster.admin.list_topics(timeout=TIMEOUT)
         self._broker = cluster.broker_config()
         self._server, self._acl = settings.kafka.server_option, settings.kafka.acl_command
         unborn = CursorAddress.of(settings.kafka, settings.postgres.slot, "ID")
-        self._cursor = address_of(settings.kafka, record) if record else unborn
+        self._address = address_of(settings.kafka, slot_state) if slot_state else unborn
 
     def run(self) -> None:
         kafka, findings = self._settings.kafka, self._findings
@@ -60,7 +60,7 @@ class KafkaCheck:
             self._topics(self._cursor_topic())
             return
         with ThreadPoolExecutor() as pool:
-            refusal = pool.submit(inspection.transaction_refusal, kafka, f"{self._cursor.id}.check")
+            refusal = pool.submit(inspection.transaction_refusal, kafka, f"{self._address.id}.check")
             self._topics(self._cursor_topic())
             if error := refusal.result():
                 prefix = f"relayd.{self._settings.postgres.slot}."
@@ -93,10 +93,10 @@ class KafkaCheck:
         )
         if len(names) > MOST_TOPICS:
             findings.warn("topics", f"Only {MOST_TOPICS} of {len(names)} topics were examined.")
-        usable: dict[str, TopicFacts] = {}
+        usable: dict[str, TopicInfo] = {}
         for name, found in self._cluster.describe(names[:MOST_TOPICS]).items():
             verdict = for_delivery(name, found, self._settings.delivery)
-            if isinstance(verdict, TopicFacts):
+            if isinstance(verdict, TopicInfo):
                 usable[name] = verdict
             elif verdict.cause == Reason.MISSING_TOPIC:
                 self._missing(name)
@@ -119,7 +119,7 @@ class KafkaCheck:
                     "letters. Create the topics, or set kafka.create_topics.",
                 )
         if usable:
-            limit = spell_bytes(min(facts.limit for facts in usable.values()))
+            limit = format_bytes(min(info.limit for info in usable.values()))
             findings.ok("topics", f"relayd may write records of up to {limit} to {_some(list(usable))}.")
         health = inspection.health(self._cluster, [*usable, *own])
         self._sizes(usable)
@@ -140,14 +140,14 @@ class KafkaCheck:
         else:
             findings.ok(Reason.MISSING_TOPIC, f"{absent} yet; relayd will create it.")
 
-    def _sizes(self, usable: dict[str, TopicFacts]) -> None:
-        for name, facts in usable.items():
+    def _sizes(self, usable: dict[str, TopicInfo]) -> None:
+        for name, info in usable.items():
             largest = self._sample.largest.get(name, 0)
-            if facts.limit < max(largest, SMALL_LIMIT):
-                found = f", and a sampled row makes one of {spell_bytes(largest)}" * (largest > facts.limit)
+            if info.limit < max(largest, SMALL_LIMIT):
+                found = f", and a sampled row makes one of {format_bytes(largest)}" * (largest > info.limit)
                 self._findings.warn(
                     "size_limit",
-                    f"Topic {name} takes records of up to {spell_bytes(facts.limit)}{found}. Larger ones become "
+                    f"Topic {name} takes records of up to {format_bytes(info.limit)}{found}. Larger ones become "
                     "dead letters. Unless message.max.bytes in kafka.properties sets that limit, raise it with:",
                     self._alter([name], f"max.message.bytes={max(2 * largest, 1_048_588)}"),
                 )
@@ -191,14 +191,14 @@ class KafkaCheck:
                 "unclean_election", message, self._alter(names, "unclean.leader.election.enable=false")
             )
 
-    def _order(self, usable: dict[str, TopicFacts], health: dict[str, Health]) -> None:
+    def _order(self, usable: dict[str, TopicInfo], health: dict[str, Health]) -> None:
         kafka = self._settings.kafka
-        counts = {name: in_use(self._counts, name, facts) for name, facts in usable.items()}
-        for name, facts in usable.items():
-            if counts[name] < facts.partitions:
+        counts = {name: in_use(self._counts, name, info) for name, info in usable.items()}
+        for name, info in usable.items():
+            if counts[name] < info.partitions:
                 self._findings.warn(
                     "unused_partitions",
-                    f"Topic {name} has {facts.partitions} partitions. relayd keeps hashing keys over {counts[name]}, "
+                    f"Topic {name} has {info.partitions} partitions. relayd keeps hashing keys over {counts[name]}, "
                     "so that none moves. To use them all once the consumers have caught up, run:",
                     f"relayd repartition {name} --wait-for GROUP",
                 )
@@ -218,11 +218,11 @@ class KafkaCheck:
     def _cursor_topic(self) -> list[str]:
         """The topic, if it exists."""
         with self._findings.noting_faults():
-            if cursor_topic.find_topic(self._cluster, self._cursor):
-                return [self._cursor.topic]
-            if self._record and self._record.has_checkpoint:
-                raise cursor_lost(self._cursor, self._record)
-            cursor_topic.create_topic(self._cluster, self._cursor, validate_only=True)
+            if cursor_topic.find_topic(self._cluster, self._address):
+                return [self._address.topic]
+            if self._slot_state and self._slot_state.has_checkpoint:
+                raise cursor_lost(self._address, self._slot_state)
+            cursor_topic.create_topic(self._cluster, self._address, validate_only=True)
             self._findings.ok("cursor_topic", "relayd will create a topic for its checkpoint.")
         return []
 

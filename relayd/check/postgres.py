@@ -12,22 +12,22 @@ from relayd.errors import Transient
 from relayd.postgres import drift, migrations, partitions, provision
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, connect
-from relayd.postgres.schema import VERSION, SlotRecord, read_record
+from relayd.postgres.schema import VERSION, SlotState, read_slot_state
 from relayd.retention.sweep import droppable_partitions
 from relayd.settings.model import Settings
-from relayd.text import spell_bytes
+from relayd.text import format_bytes
 
 LARGE_TABLE = 1 << 30
 
 
-def examine(conn: Connection, settings: Settings, sample: Sample, findings: Findings) -> SlotRecord | None:
+def examine(conn: Connection, settings: Settings, sample: Sample, findings: Findings) -> SlotState | None:
     conn.configure({"default_transaction_read_only": "on", "lock_timeout": "300ms", "jit": "off"})
     server.version_and_link(conn, findings)
     role = conn.one("SELECT quote_ident(current_user)")[0]
     if not (_may_use_schema(conn, role, findings) & _may_see_tables(conn, settings, role, findings)):
         return None
-    record, catalog = read_record(conn, settings.postgres.slot), read_catalog(conn, settings)
-    faults = list(drift.faults(settings, record, catalog))
+    slot_state, catalog = read_slot_state(conn, settings.postgres.slot), read_catalog(conn, settings)
+    faults = list(drift.faults(settings, slot_state, catalog))
     for fault in faults:
         findings.add_fault(fault)
     with findings.noting_faults():
@@ -35,15 +35,17 @@ def examine(conn: Connection, settings: Settings, sample: Sample, findings: Find
     with findings.noting_faults():
         _streaming(conn, settings, catalog, role, findings)
     with findings.noting_faults():
-        if not (record and record.ready and faults):
-            _set_up(conn, settings, record, catalog, findings)
+        if not (slot_state and slot_state.ready and faults):
+            _set_up(conn, settings, slot_state, catalog, findings)
     for name, table in catalog.tables.items():
         if table and table.kind in "rp":
             with findings.noting_faults(), suppress(psycopg.errors.LockNotAvailable):
                 _table(conn, settings, name, table, role, sample, findings)
     with findings.noting_faults():
         migrations.require_allowed(conn)
-    for outbox, table in partitions.to_review(record, catalog) if record and record.format == VERSION else ():
+    for outbox, table in (
+        partitions.to_review(slot_state, catalog) if slot_state and slot_state.format == VERSION else ()
+    ):
         with suppress(psycopg.errors.LockNotAvailable):
             for name in sorted(leaf.name for leaf in partitions.suspects(conn, outbox, table).values()):
                 findings.warn(
@@ -54,8 +56,8 @@ def examine(conn: Connection, settings: Settings, sample: Sample, findings: Find
                 )
     if any(outbox.messages for outbox in settings.outboxes.values()):
         _messages(conn, findings)
-    server.risks(conn, settings, record, catalog, findings)
-    return record
+    server.risks(conn, settings, slot_state, catalog, findings)
+    return slot_state
 
 
 def _may_use_schema(conn: Connection, role: str, findings: Findings) -> bool:
@@ -97,7 +99,7 @@ def _streaming(conn: Connection, settings: Settings, catalog: Catalog, role: str
         "SELECT current_setting('max_wal_senders')::int, (SELECT count(*) FROM pg_stat_replication)"
     )
     if used >= senders:
-        (findings.warn if catalog.server.holder_pid else findings.fail)(
+        (findings.warn if catalog.server.leader_pid else findings.fail)(
             "senders",
             f"All {senders} of max_wal_senders are in use, so no relay can connect. Run this and restart Postgres:",
             f"ALTER SYSTEM SET max_wal_senders = {senders + 5};",
@@ -115,15 +117,17 @@ def _streaming(conn: Connection, settings: Settings, catalog: Catalog, role: str
 
 
 def _set_up(
-    conn: Connection, settings: Settings, record: SlotRecord | None, catalog: Catalog, findings: Findings
+    conn: Connection, settings: Settings, slot_state: SlotState | None, catalog: Catalog, findings: Findings
 ) -> None:
     slot = settings.postgres.slot
-    joined = drift.match_outboxes(settings, record, catalog).values() if record else ()
+    joined = drift.match_outboxes(settings, slot_state, catalog).values() if slot_state else ()
     joining = [name for name in settings.outboxes if name not in joined]
-    if record and record.ready and not joining:
-        findings.ok("set_up", f"Slot {slot} and publication {record.publication} are as relayd left them.")
+    if slot_state and slot_state.ready and not joining:
+        findings.ok(
+            "set_up", f"Slot {slot} and publication {slot_state.publication} are as relayd left them."
+        )
         return
-    if record is None:
+    if slot_state is None:
         provision.require_adoption_settled(settings, catalog, adopt=False)
     # Set-up makes a temporary slot, and copies the real one from it.
     needed = 1 if catalog.slot else 2
@@ -226,7 +230,7 @@ def _pruning(conn: Connection, table: Table, column: str, findings: Findings) ->
     if size > LARGE_TABLE and not indexed:
         findings.warn(
             "retention",
-            f"Each search for old rows reads all {spell_bytes(size)} of {table.name}. An index spares that:",
+            f"Each search for old rows reads all {format_bytes(size)} of {table.name}. An index spares that:",
             f"CREATE INDEX {'CONCURRENTLY ' * (table.kind == 'r')}ON {table.name} "
             f"({sql.Identifier(column).as_string()});",
         )

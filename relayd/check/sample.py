@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from relayd.admin.preview_rows import from_table
 from relayd.check.findings import Findings
 from relayd.mapping.model import Text, constant
-from relayd.mapping.router import Unroutable
+from relayd.mapping.record import Unroutable
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection
 from relayd.postgres.rows import Ordered
@@ -35,7 +35,7 @@ class Sample:
                     self._patterns.append("".join(parts))
 
     def route_rows(self, conn: Connection, name: str, table: Table, findings: Findings) -> None:
-        plan = self._routers[name].plan(table.layout)
+        plan = self._routers[name].plan(table.columns)
         if plan.problems:
             return
         rows, refusals = from_table(conn, Ordered(table, None), None, ROWS).rows, Counter[str]()

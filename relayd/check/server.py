@@ -10,9 +10,9 @@ from relayd.deadletters.queries import Selection, entries
 from relayd.postgres.catalog import Catalog
 from relayd.postgres.connection import Connection
 from relayd.postgres.headroom import Headroom
-from relayd.postgres.schema import SlotRecord
+from relayd.postgres.schema import SlotState
 from relayd.settings.model import Settings
-from relayd.text import spell_bytes, spell_seconds
+from relayd.text import format_bytes, format_seconds
 
 OLDEST_MAJOR = 14
 # The releases of August 2025. Those of May stopped decoding from using stale catalog data, which could drop rows,
@@ -61,13 +61,13 @@ def judge_version(major: int, minor: int, findings: Findings) -> None:
 
 
 def risks(
-    conn: Connection, settings: Settings, record: SlotRecord | None, catalog: Catalog, findings: Findings
+    conn: Connection, settings: Settings, slot_state: SlotState | None, catalog: Catalog, findings: Findings
 ) -> None:
     _limits(conn, findings)
     _slot(conn, settings.postgres.slot, catalog, findings)
     _failover(conn, settings.postgres.slot, catalog, findings)
     _transactions(conn, catalog, findings)
-    for oldest in list(entries(conn, record.slot, Selection(), 1)) if record else ():
+    for oldest in list(entries(conn, slot_state.slot, Selection(), 1)) if slot_state else ():
         message = (
             f"Dead letters wait, the oldest since {oldest.committed_at:%Y-%m-%d %H:%M:%SZ} ({oldest.cause})."
         )
@@ -101,14 +101,14 @@ def _slot(conn: Connection, name: str, catalog: Catalog, findings: Findings) -> 
     if slot is None or slot.invalid or not slot.here:
         return
     held = catalog.retained_bytes or 0
-    found = f"Slot {name} holds {spell_bytes(held)} of WAL, and {'is' if slot.active_pid else 'is not'} being read."
+    found = f"Slot {name} holds {format_bytes(held)} of WAL, and {'is' if slot.active_pid else 'is not'} being read."
     left = Headroom().measure(conn, catalog)
     if (
         left is not None
         and left < LITTLE_HEADROOM
         and (not slot.active_pid or held > (slot.safe_wal_size or 0))
     ):
-        when = f"in about {spell_seconds(left)}" if left else "at the next checkpoint"
+        when = f"in about {format_seconds(left)}" if left else "at the next checkpoint"
         fix = "Get a relay streaming, or raise max_slot_wal_keep_size at once."
         findings.warn("slot", f"{found} Unless it moves, it is invalidated {when}. {fix}")
     elif held > MUCH_WAL:
@@ -183,7 +183,7 @@ def _transactions(conn: Connection, catalog: Catalog, findings: Findings) -> Non
     )
     for rank, (who, fix, seconds, _) in enumerate(writers.fetchmany(MOST_TRANSACTIONS)):
         if (pinned and rank == 0) if seconds is None else seconds > LONG_TRANSACTION:
-            span = f"for {spell_seconds(seconds)}" if seconds else "longest"
+            span = f"for {format_seconds(seconds)}" if seconds else "longest"
             findings.warn(
                 "long_transaction",
                 f"{who} has been writing {span}. Until it ends, the slot keeps all WAL since, and set-up waits. "

@@ -109,14 +109,14 @@ def show(
     with _store(config) as (conn, slot):
         letters = []
         for entry in list(queries.entries(conn, slot, _select(ids, key, topic, cause), limit or None)):
-            layout, fields = queries.row_of(conn, slot, entry.number)
-            row = {column.name: _text(value) for column, value in zip(layout, fields, strict=True)}
+            columns, fields = queries.row_of(conn, slot, entry.number)
+            row = {column.name: _text(value) for column, value in zip(columns, fields, strict=True)}
             letters.append(_as_dict(entry) | {"row": row})
-        deeds = queries.history(conn, slot, [*(ids or ()), *(f"#{e['number']}" for e in letters)])
-    if not letters and not deeds:
+        audit = queries.history(conn, slot, [*(ids or ()), *(f"#{e['number']}" for e in letters)])
+    if not letters and not audit:
         raise CommandError(f"No dead letter matches. {_HOW_TO_NAME}")
     if as_json:
-        print_json({"letters": letters, "history": [deed._asdict() for deed in deeds]})
+        print_json({"letters": letters, "history": [entry._asdict() for entry in audit]})
         return
     for letter in letters:
         row = letter.pop("row")
@@ -131,13 +131,13 @@ def show(
             "",
             sep="\n",
         )
-    if deeds:
+    if audit:
         print_table(
             ("WHEN", "ROLE", "FROM", "ACTION", "EVENT ID", "TOPIC", "MENDED", "OUTCOME"),
             (
                 (f"{d.requested_at:%Y-%m-%d %H:%M:%SZ}", d.requested_by, d.requested_from, d.verb, d.event_id,
                  d.topic or None, ", ".join(d.mended) or None, d.outcome or "requested")
-                for d in deeds
+                for d in audit
             ),
         )  # fmt: skip
 

@@ -12,7 +12,7 @@ from relayd.cli.terminal import complain, print_json, printable
 from relayd.errors import ConfigError
 
 if TYPE_CHECKING:
-    from relayd.admin.preview import Event
+    from relayd.admin.preview import PreviewedRow
 
 _TABLE_ROWS = 10
 _SHOWN_BYTES = 2000
@@ -76,7 +76,7 @@ def _as_json(value: bytes | None) -> str | dict[str, str] | None:
         return {"base64": base64.b64encode(value or b"").decode()}
 
 
-def _entries(event: "Event") -> list[dict[str, Any]]:
+def _entries(event: "PreviewedRow") -> list[dict[str, Any]]:
     """One for each topic, or one with no topic for a row that makes no record."""
     entry: dict[str, Any] = {
         "outbox": event.outbox,
@@ -100,8 +100,8 @@ def _entries(event: "Event") -> list[dict[str, Any]]:
         | {"topic": to.topic, "partition": to.partition}
         | record
         | (
-            {"outcome": "dead_letter", "cause": to.refusal.cause, "detail": to.refusal.detail}
-            if to.refusal
+            {"outcome": "dead_letter", "cause": to.rejection.cause, "detail": to.rejection.detail}
+            if to.rejection
             else {}
         )
         for to in event.destinations
@@ -115,7 +115,7 @@ def _shown(value: bytes | None, if_null: str = "(null)") -> str:
     return printable(value[:_SHOWN_BYTES]) + rest
 
 
-def _print_event(event: "Event") -> None:
+def _print_event(event: "PreviewedRow") -> None:
     lines = [
         ("route", f"outboxes.{event.outbox}.routes[{event.route}]" if event.route is not None else "(none)")
     ]
@@ -131,8 +131,8 @@ def _print_event(event: "Event") -> None:
                 ("topic", to.topic),
                 ("partition", unknown if to.partition is None else str(to.partition)),
             ]
-            if to.refusal:
-                lines.append(("dead letter", f"{to.refusal.cause}: {to.refusal.detail}"))
+            if to.rejection:
+                lines.append(("dead letter", f"{to.rejection.cause}: {to.rejection.detail}"))
         lines.append(("key", _shown(key, "(none)")))
         if timestamp:
             lines.append(

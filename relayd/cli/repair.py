@@ -8,10 +8,10 @@ import typer
 from relayd.cli.options import AsJson, Config, DryRun, Yes, load
 from relayd.cli.terminal import complain, confirm, print_json, print_table, printable
 from relayd.errors import ConfigError
-from relayd.text import spell_count
+from relayd.text import format_count
 
 if TYPE_CHECKING:
-    from relayd.repair.reconciliation import Finding
+    from relayd.repair.reconciliation import Discrepancy
     from relayd.repair.requests import Request
     from relayd.repair.verify import Report
     from relayd.settings.model import Settings
@@ -89,20 +89,20 @@ def verify(
 ) -> None:
     """Compare the outbox with the topics. Exit 1 if events are missing, altered or misordered."""
     from relayd.repair import verify
-    from relayd.repair.row_filter import Choice
+    from relayd.repair.row_filter import RowFilter
 
     period = _moment(since, "--since"), _moment(until, "--until")
-    choice = Choice(outbox, ids or (), keys or (), columns or (), where, *period, time_column)
+    row_filter = RowFilter(outbox, ids or (), keys or (), columns or (), where, *period, time_column)
     settings = load(config)
 
     def agree(report: "Report") -> bool:
         if not dry_run:
             confirm(
-                f"{spell_count(report.damage, 'event is', 'events are')} damaged. Send {_plan(report)}?", yes
+                f"{format_count(report.damage, 'event is', 'events are')} damaged. Send {_plan(report)}?", yes
             )
         return not dry_run
 
-    report = verify.verify(settings, choice, limit or None, agree if repair else None)
+    report = verify.verify(settings, row_filter, limit or None, agree if repair else None)
     if not as_json:
         _print_findings(report)
     sent = _finish(settings, report, as_json, dry_run)
@@ -132,22 +132,22 @@ def replay(
 ) -> None:
     """Publish chosen rows again. On their own topic, each key's later events follow them."""
     from relayd.repair import verify
-    from relayd.repair.row_filter import Choice
+    from relayd.repair.row_filter import RowFilter
 
     period = _moment(since, "--since"), _moment(until, "--until")
-    choice = Choice(outbox, ids or (), keys or (), columns or (), where, *period, time_column)
-    if choice.narrows == everything:
+    row_filter = RowFilter(outbox, ids or (), keys or (), columns or (), where, *period, time_column)
+    if row_filter.narrows == everything:
         raise ConfigError(
             ["Choose rows by id, --key, --column, --where, --since or --until; or else pass --all."]
         )
     settings = load(config)
 
     def agree(report: "Report") -> bool:
-        if not dry_run and (len(choice.ids) != 1 or report.rows > 1):
+        if not dry_run and (len(row_filter.ids) != 1 or report.rows > 1):
             confirm(f"{_matches(report)} Send {_plan(report)}?", yes)
         return not dry_run
 
-    report = verify.replay(settings, choice, to_topic, agree)
+    report = verify.replay(settings, row_filter, to_topic, agree)
     if not as_json:
         left = [
             f"{report.counts[v]} {_VERDICTS[v]}"
@@ -189,8 +189,8 @@ def recover(
         for unknown in report.unknowns:
             print(printable(f"Cannot be known{f' (needs {recover.FLAG})' * (not accept_unknown)}: {unknown}"))
         if report.gaps:
-            missed = spell_count(report.counts["missing"], "event was", "events were")
-            print(f"{missed} missed, among {spell_count(report.rows, 'row')}.")
+            missed = format_count(report.counts["missing"], "event was", "events were")
+            print(f"{missed} missed, among {format_count(report.rows, 'row')}.")
         elif not report.request:
             print("There is no gap to recover from. `relayd verify` looks for events that Kafka lacks.")
     _finish(settings, report, as_json, dry_run)
@@ -199,16 +199,16 @@ def recover(
 
 
 def _matches(report: "Report") -> str:
-    return f"{spell_count(report.rows, 'row matches', 'rows match')}."
+    return f"{format_count(report.rows, 'row matches', 'rows match')}."
 
 
 def _plan(report: "Report") -> str:
     topics = [topic or "the dead letters" for topic in report.planned]
     named = ", ".join(sorted(topics)) if len(topics) <= 5 else f"{len(topics)} topics"
-    return f"{spell_count(report.planned.total(), 'record')} to {named}"
+    return f"{format_count(report.planned.total(), 'record')} to {named}"
 
 
-def _print_list(findings: "list[Finding]", heading: str) -> None:
+def _print_list(findings: "list[Discrepancy]", heading: str) -> None:
     print_table(
         (heading, "EVENT ID", "TOPIC", "KEY", "PARTITION", "OFFSET"),
         ((f.verdict, f.event_id, f.topic, f.key and f.key[:80], f.partition, f.offset) for f in findings),
@@ -222,7 +222,8 @@ def _print_findings(report: "Report") -> None:
             print("These are the first of each kind; `--limit 0` lists all.")
         print()
     print(
-        f"{spell_count(report.rows, 'row')} compared. " + ("Events:" if report.damage else "Nothing is lost.")
+        f"{format_count(report.rows, 'row')} compared. "
+        + ("Events:" if report.damage else "Nothing is lost.")
     )
     for verdict, words in _VERDICTS.items():
         if report.counts[verdict]:
@@ -247,12 +248,12 @@ def _finish(settings: "Settings", report: "Report", as_json: bool, dry_run: bool
         for note in report.notes:
             complain(note)
         if report.obstacles:
-            print(f"{spell_count(report.obstructed_keys, 'key')} cannot be sent again in order:")
+            print(f"{format_count(report.obstructed_keys, 'key')} cannot be sent again in order:")
             _print_list(report.obstacles, "WHY")
             for why in dict.fromkeys(finding.verdict for finding in report.obstacles):
                 print(f"{why}: {OBSTACLES[why]}.")
         if request and not request.refusal:
-            print(f"Sent {spell_count(request.done, 'record')}.")
+            print(f"Sent {format_count(request.done, 'record')}.")
         elif dry_run and report.planned:
             print(f"Would send {_plan(report)}.")
     if request and request.outcome != "sent":

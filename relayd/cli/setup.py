@@ -49,9 +49,13 @@ def setup(
         trusted = setup.trust_partitions(settings, trust_partition)
         print(printable(f"The rows of {', '.join(trusted)} now count as delivered."))
         return
-    record = setup.set_up(settings, create_table=create_table, adopt=adopt, forget=forget or [])
-    sources = ", ".join(outbox.source for outbox in record.outboxes)
-    print(printable(f"Slot {record.slot} is ready, with publication {record.publication}, for {sources}."))
+    slot_state = setup.set_up(settings, create_table=create_table, adopt=adopt, forget=forget or [])
+    sources = ", ".join(outbox.source for outbox in slot_state.outboxes)
+    print(
+        printable(
+            f"Slot {slot_state.slot} is ready, with publication {slot_state.publication}, for {sources}."
+        )
+    )
     if functions:
         setup.define(settings, functions.values())
         print(printable(f"Applications can call {', '.join(functions)}."))

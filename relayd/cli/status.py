@@ -12,7 +12,7 @@ import typer
 from relayd.cli.options import AsJson, Config, load
 from relayd.cli.terminal import complain, print_json, printable
 from relayd.errors import Fault
-from relayd.text import spell_bytes, spell_seconds
+from relayd.text import format_bytes, format_seconds
 
 if TYPE_CHECKING:
     from relayd.admin.status import Status
@@ -35,7 +35,7 @@ def status(
     settings, headroom = load(config, needs_kafka=False), Headroom()
 
     def read() -> "Status":
-        with closing(connect(settings.postgres, patience=120)) as conn:
+        with closing(connect(settings.postgres, answer_timeout=120)) as conn:
             return read_status(conn, settings, headroom)
 
     found = read()
@@ -90,16 +90,16 @@ def _lines(found: "Status") -> Iterator[tuple[str, str]]:
     else:
         yield "Relay", "none is active"
     if found.lag_bytes is not None and found.retained_bytes is not None:
-        yield "Lag", f"{spell_bytes(found.lag_bytes)} of WAL, confirmed to {found.confirmed_lsn}"
+        yield "Lag", f"{format_bytes(found.lag_bytes)} of WAL, confirmed to {found.confirmed_lsn}"
         yield (
             "WAL held",
-            f"{spell_bytes(found.retained_bytes)}; {spell_bytes(found.wal_bytes_per_second)}/s is written",
+            f"{format_bytes(found.retained_bytes)}; {format_bytes(found.wal_bytes_per_second)}/s is written",
         )
         yield "Headroom", _headroom(found)
     letters = "none"
     if found.dead_letters:
         causes = ", ".join(f"{count} {cause}" for cause, count in sorted(found.dead_letters_by_cause.items()))
-        age = spell_seconds(found.oldest_dead_letter_age_seconds or 0)
+        age = format_seconds(found.oldest_dead_letter_age_seconds or 0)
         letters = f"{found.dead_letters} ({causes}); keys held: {found.held_keys}; oldest: {age}"
     yield "Dead letters", letters
     if found.pending:
@@ -111,9 +111,9 @@ def _lines(found: "Status") -> Iterator[tuple[str, str]]:
 
 
 def _headroom(found: "Status") -> str:
-    room = "" if found.safe_bytes is None else f"{spell_bytes(max(found.safe_bytes, 0))} of WAL; "
+    room = "" if found.safe_bytes is None else f"{format_bytes(max(found.safe_bytes, 0))} of WAL; "
     if found.headroom_seconds is not None:
-        return f"{room}invalidated in {spell_seconds(found.headroom_seconds)} if the slot stays where it is"
+        return f"{room}invalidated in {format_seconds(found.headroom_seconds)} if the slot stays where it is"
     return (
         f"{room}no WAL is being written"
         if room

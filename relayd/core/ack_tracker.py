@@ -16,7 +16,7 @@ nothing more leaves, ever: the session ends and the next one starts again from t
 from collections import deque
 from typing import Protocol, TypeAlias
 
-from relayd.core.checkpoint import Mark
+from relayd.core.checkpoint import Checkpoint
 from relayd.core.dead_letter import Changes
 
 RECORD_OVERHEAD = 512  # about what the client library spends on a queued record besides its bytes
@@ -26,7 +26,7 @@ Trace: TypeAlias = tuple[
 ]  # a record's topic, headers and commit time
 
 
-class Report(Protocol):
+class DeliveryReport(Protocol):
     def offset(self) -> int | None: ...
     def topic(self) -> str | None: ...
 
@@ -44,10 +44,10 @@ class Batch:
         self.dropped = 0
         self.changes: Changes | None = None
         self.lsn = 0  # the newest commit end or idle position that this connection had sent by its end
-        self.mark: Mark | None = None
+        self.checkpoint: Checkpoint | None = None
         self.failures = failures
 
-    def on_delivery(self, error: object, report: Report) -> bool:
+    def on_delivery(self, error: object, report: DeliveryReport) -> bool:
         """True if no record of the session has failed."""
         # librdkafka reports success without an offset when it infers one batch's fate from the next one's.
         # A broker that had no state for this producer makes that inference wrong.
@@ -70,25 +70,25 @@ class Batch:
         self.dropped += later.dropped
         self.batches += later.batches
         self.lsn = max(self.lsn, later.lsn)
-        self.mark = later.mark or self.mark
+        self.checkpoint = later.checkpoint or self.checkpoint
         if later.changes:
             self.change().extend(later.changes)
 
 
-class Cursor:
+class AckTracker:
     """Batches go from sent, to acknowledged, to settled; settled positions may then be confirmed."""
 
-    def __init__(self, confirmed_lsn: int, mark: Mark, store_lsn: int = 0) -> None:
+    def __init__(self, confirmed_lsn: int, checkpoint: Checkpoint, store_lsn: int = 0) -> None:
         """Kafka has a checkpoint at `mark`. Earlier dead letters are in the log before `store_lsn`."""
         self.failures: list[tuple[str | None, object]] = []  # topic and error; None for "no offset"
         self.sent: deque[Batch] = deque()
         self.acked: Batch | None = None
-        self.settling: Batch | None = None
-        self.mark = mark  # of what is settled
-        self.added_lsn = self.settled_lsn = self.confirmed_lsn = confirmed_lsn
+        self.committing: Batch | None = None
+        self.checkpoint = checkpoint  # of what is settled
+        self.added_lsn = self.delivered_lsn = self.confirmed_lsn = confirmed_lsn
         self.bytes = 0  # of memory that the batches hold
-        self.added = self.settled = 0  # counts of batches
-        self.checkpoint = mark  # of the newest checkpoint that Kafka has
+        self.added = self.committed = 0  # counts of batches
+        self.checkpointed = checkpoint  # of the newest checkpoint that Kafka has
         # For each write of dead letters: the most that may be confirmed until the standbys have it, and where it is.
         self._unreplicated = deque([(confirmed_lsn, store_lsn)])
 
@@ -117,32 +117,32 @@ class Cursor:
                 self.acked.absorb(batch)
         return len(sent) < before
 
-    def start_settling(self) -> Batch:
+    def start_commit(self) -> Batch:
         assert self.acked is not None
-        assert self.settling is None
-        self.settling, self.acked = self.acked, None
-        return self.settling
+        assert self.committing is None
+        self.committing, self.acked = self.acked, None
+        return self.committing
 
     def settle(self, store_lsn: int = 0) -> None:
         """The settling batch is committed, and its dead letters are in the log before `store_lsn`."""
-        batch, self.settling = self.settling, None
+        batch, self.committing = self.committing, None
         assert batch is not None
         if store_lsn:
-            self._unreplicated.append((self.settled_lsn, store_lsn))
-        self.settled_lsn = max(self.settled_lsn, batch.lsn)
-        self.mark = batch.mark or self.mark
-        self.settled += batch.batches
+            self._unreplicated.append((self.delivered_lsn, store_lsn))
+        self.delivered_lsn = max(self.delivered_lsn, batch.lsn)
+        self.checkpoint = batch.checkpoint or self.checkpoint
+        self.committed += batch.batches
         self.bytes -= batch.bytes
 
-    def confirm(self, vetted_lsn: int, standby_lsn: int) -> int:
+    def confirm(self, validated_lsn: int, standby_lsn: int) -> int:
         """The position to confirm, given how far the catalog was seen intact and the standbys have the log."""
         waiting = self._unreplicated
         while waiting and waiting[0][1] <= standby_lsn:
             waiting.popleft()
-        safe = waiting[0][0] if waiting else self.settled_lsn
-        self.confirmed_lsn = max(self.confirmed_lsn, min(safe, vetted_lsn, self.checkpoint.lsn))
+        safe = waiting[0][0] if waiting else self.delivered_lsn
+        self.confirmed_lsn = max(self.confirmed_lsn, min(safe, validated_lsn, self.checkpointed.lsn))
         return self.confirmed_lsn
 
-    def unsettled(self) -> list[Batch]:
+    def uncommitted(self) -> list[Batch]:
         """Oldest first."""
-        return [batch for batch in (self.settling, self.acked, *self.sent) if batch is not None]
+        return [batch for batch in (self.committing, self.acked, *self.sent) if batch is not None]

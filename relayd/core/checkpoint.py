@@ -5,13 +5,13 @@ The slot alone cannot say this: it counts whole transactions, and it moves backw
 
 import msgspec
 
-from relayd.core.lsn import History, format_lsn
+from relayd.core.lsn import TimelineHistory, format_lsn
 from relayd.errors import RECOVER_OR_COPY, NeedsOperator, Reason
 
-CURSOR_VERSION = 2
+CHECKPOINT_VERSION = 2
 
 
-class Mark(msgspec.Struct, frozen=True, gc=False):
+class Checkpoint(msgspec.Struct, frozen=True, gc=False):
     """Every event before `lsn` is dealt with, and so are the first `events` of the last transaction.
 
     The last transaction is the newest one that held an event. Its `commit_lsn` is 0 if none is known.
@@ -42,30 +42,36 @@ class Forked(NeedsOperator):
         )
 
 
-def follow(mark: Mark, history: History, flushed_lsn: int) -> Mark:
+def follow(checkpoint: Checkpoint, history: TimelineHistory, flushed_lsn: int) -> Checkpoint:
     """The same mark on this server's timeline. Raises if its log, which ends at `flushed_lsn`, cannot be the same."""
-    fork = history.end_of(mark.timeline)
+    fork = history.end_of(checkpoint.timeline)
     if fork is None:
-        raise Forked(f"its timeline {history.timeline} does not descend from timeline {mark.timeline}")
-    if mark.commit_lsn >= min(fork, flushed_lsn):
+        raise Forked(f"its timeline {history.timeline} does not descend from timeline {checkpoint.timeline}")
+    if checkpoint.commit_lsn >= min(fork, flushed_lsn):
         raise Forked(
-            f"the commit at {format_lsn(mark.commit_lsn)} on timeline {mark.timeline} was relayed, but this "
-            f"server has that timeline only up to {format_lsn(min(fork, flushed_lsn))}"
+            f"the commit at {format_lsn(checkpoint.commit_lsn)} on timeline {checkpoint.timeline} was relayed, but "
+            f"this server has that timeline only up to {format_lsn(min(fork, flushed_lsn))}"
         )
     # Only stretches without events can have been lost to the fork.
-    lsn = min(mark.lsn, fork)
+    lsn = min(checkpoint.lsn, fork)
     if lsn > flushed_lsn:
         raise Forked(f"its log ends at {format_lsn(flushed_lsn)}, and was already read to {format_lsn(lsn)}")
-    return msgspec.structs.replace(mark, timeline=history.timeline, lsn=lsn)
+    return msgspec.structs.replace(checkpoint, timeline=history.timeline, lsn=lsn)
 
 
-def resume_from(mark: Mark | None, history: History, confirmed_lsn: int, flushed_lsn: int) -> Mark:
+def resume_from(
+    checkpoint: Checkpoint | None, history: TimelineHistory, confirmed_lsn: int, flushed_lsn: int
+) -> Checkpoint:
     """The mark to carry on from on this server, whose slot relayd has confirmed up to `confirmed_lsn`."""
-    mark = mark and follow(mark, history, flushed_lsn)
+    checkpoint = checkpoint and follow(checkpoint, history, flushed_lsn)
     # A mark without a commit cannot say which events lie before it, should the slot have moved back.
-    if mark is None or not mark.commit_lsn or confirmed_lsn > max(mark.lsn, mark.commit_lsn):
-        return Mark(history.timeline, confirmed_lsn)
-    return msgspec.structs.replace(mark, lsn=max(mark.lsn, confirmed_lsn))
+    if (
+        checkpoint is None
+        or not checkpoint.commit_lsn
+        or confirmed_lsn > max(checkpoint.lsn, checkpoint.commit_lsn)
+    ):
+        return Checkpoint(history.timeline, confirmed_lsn)
+    return msgspec.structs.replace(checkpoint, lsn=max(checkpoint.lsn, confirmed_lsn))
 
 
 def position_generation(generation: str, route_changes: int) -> str:
@@ -73,12 +79,12 @@ def position_generation(generation: str, route_changes: int) -> str:
     return f"{generation[:8]}{(int(generation[8:], 16) + route_changes) % 2**32:08X}"
 
 
-class CursorRecord(msgspec.Struct, frozen=True, kw_only=True):
+class CheckpointRecord(msgspec.Struct, frozen=True, kw_only=True):
     """The checkpoint, as JSON in the cursor topic. Format 1 lacks the fields from `epoch` on."""
 
-    version: int = CURSOR_VERSION
+    version: int = CHECKPOINT_VERSION
     generation: str
-    mark: Mark
+    checkpoint: Checkpoint = msgspec.field(name="mark")
     last_letter: int = 0  # with exactly-once, dead letters after this one come from an aborted transaction
     released: dict[str, list[int]] = {}  # by topic, the dead letters that this transaction sent
     epoch: int = 0  # of the relay that wrote it; one from a lower epoch is late, wherever it stands

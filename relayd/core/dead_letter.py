@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from relayd.errors import Effect, Reason
-from relayd.mapping.row import Layout, Row
+from relayd.mapping.row import Row, TableSchema
 
 EVERY_TOPIC = ""  # stands for the topic of an event whose topic could not be worked out
 
 
-class Refusal(NamedTuple):
+class Rejection(NamedTuple):
     """Why one event cannot go to one topic. `detail` holds no payload."""
 
     cause: Reason
@@ -22,11 +22,11 @@ class Refusal(NamedTuple):
         return self.cause is Reason.HELD or self.cause.effect is Effect.HOLD_TOPIC or self.due_ms is not None
 
 
-HELD = Refusal(Reason.HELD, "it waits behind an earlier dead letter with the same key")
+BLOCKED = Rejection(Reason.HELD, "it waits behind an earlier dead letter with the same key")
 
 
 @dataclass(slots=True)
-class Letter:
+class DeadLetter:
     """An event that still has somewhere to go. Ids rise in the order of the log."""
 
     id: int
@@ -34,10 +34,10 @@ class Letter:
     event_id: str | None
     position: bytes | None
     in_order: bool  # no later event can have overtaken it, so it may carry its position
-    layout: Layout
+    columns: TableSchema
     row: Row
     key: bytes | None
-    waits: dict[str, Refusal]  # by topic
+    waits: dict[str, Rejection]  # by topic
     done: list[str]  # topics that have the event, or for which it was discarded
     attempts: int
     committed_at: float
@@ -61,8 +61,8 @@ class Action(NamedTuple):
 class Changes:
     """What the store must be told once Kafka has acknowledged everything that came before."""
 
-    added: list[Letter] = field(default_factory=list)
-    rewritten: dict[int, Letter | None] = field(default_factory=dict)  # None: nothing is left to send
+    added: list[DeadLetter] = field(default_factory=list)
+    rewritten: dict[int, DeadLetter | None] = field(default_factory=dict)  # None: nothing is left to send
     outcomes: dict[int, str] = field(default_factory=dict)  # by action
     released: dict[str, list[int]] = field(default_factory=dict)  # letters sent, by topic
 
@@ -74,7 +74,7 @@ class Changes:
             self.released.setdefault(topic, []).extend(ids)
 
 
-class Holds:
+class BlockedKeys:
     """A tally of the store: which keys wait on which topics, and how full it is. No event is kept here."""
 
     def __init__(self) -> None:
@@ -97,7 +97,7 @@ class Holds:
             if not waiting:
                 del self.keys[key]
 
-    def tally(self, letter: Letter, sign: int) -> None:
+    def tally(self, letter: DeadLetter, sign: int) -> None:
         size = letter.size
         for topic in letter.waits:
             self.adjust(letter.key, topic, sign, sign * size)

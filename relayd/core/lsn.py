@@ -14,7 +14,7 @@ def format_lsn(lsn: int) -> str:
     return f"{lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
 
 
-class History(NamedTuple):
+class TimelineHistory(NamedTuple):
     """A server's timelines, oldest first, each with the position at which the next one left it."""
 
     ends: tuple[tuple[int, int], ...]

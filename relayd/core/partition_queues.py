@@ -14,8 +14,8 @@ from collections.abc import Callable
 from itertools import starmap
 from typing import Any, NamedTuple, TypeAlias
 
-from relayd.core.ack_tracker import Batch, Report
-from relayd.mapping.router import Routed
+from relayd.core.ack_tracker import Batch, DeliveryReport
+from relayd.mapping.record import Record
 
 # confluent_kafka.Producer.produce. It is called by position, because keywords double its cost:
 # topic, value, key, partition, callback, None, timestamp, headers.
@@ -24,7 +24,7 @@ _CALLBACK = 4
 Partitioner: TypeAlias = Callable[[bytes, int], int]
 
 
-class TopicFacts(NamedTuple):
+class TopicInfo(NamedTuple):
     partitions: int
     limit: int  # the most bytes of key, value and headers in one record
     compacted: bool = False
@@ -34,33 +34,33 @@ class TopicFacts(NamedTuple):
 
 
 class Topic:
-    __slots__ = ("facts", "limit", "name", "opening", "partitions", "waiting", "warm")
+    __slots__ = ("established", "establishing", "info", "limit", "name", "partitions", "waiting")
 
-    def __init__(self, name: str, facts: TopicFacts) -> None:
+    def __init__(self, name: str, info: TopicInfo) -> None:
         self.name = name
-        self.partitions = facts.partitions  # that keys are hashed over; the topic may have more
+        self.partitions = info.partitions  # that keys are hashed over; the topic may have more
         self.waiting: defaultdict[int, list[tuple[Any, ...]]] = defaultdict(list)  # arguments, by partition
-        self.opening: set[int] = set()  # cold partitions with one record on its way
-        self.learn(facts)
-        self.cool()
+        self.establishing: set[int] = set()  # cold partitions with one record on its way
+        self.learn(info)
+        self.reset_sequences()
 
-    def learn(self, facts: TopicFacts) -> None:
-        self.facts = facts
-        self.limit = facts.limit
+    def learn(self, info: TopicInfo) -> None:
+        self.info = info
+        self.limit = info.limit
 
-    def cool(self) -> None:
+    def reset_sequences(self) -> None:
         """Brokers forget an idle producer, so warmth must not be trusted for long."""
-        self.warm = [False] * self.facts.partitions
+        self.established = [False] * self.info.partitions
 
 
-class Lanes:
+class PartitionQueues:
     def __init__(self, produce: Produce, partitioner: Partitioner) -> None:
         self.produce = produce
         self.partitioner = partitioner
         self.due: set[Topic] = set()  # those that may have records to hand over
         self._keyless = 0
 
-    def send(self, batch: Batch, topic: Topic, routed: Routed) -> None:
+    def send(self, batch: Batch, topic: Topic, routed: Record) -> None:
         _, key, value, headers, partition, timestamp, size = routed
         if partition < 0 and key is not None:
             partition = self.partitioner(key, topic.partitions)
@@ -78,9 +78,9 @@ class Lanes:
         while self.due:
             topic = self.due.pop()
             for partition in list(topic.waiting):
-                if topic.warm[partition]:
+                if topic.established[partition]:
                     deque(starmap(self.produce, topic.waiting.pop(partition)), 0)
-                elif partition not in topic.opening:
+                elif partition not in topic.establishing:
                     self._open(topic, partition)
 
     def _open(self, topic: Topic, partition: int) -> None:
@@ -88,11 +88,11 @@ class Lanes:
         if not topic.waiting[partition]:
             del topic.waiting[partition]
 
-        def on_delivery(error: object, report: Report) -> None:
+        def on_delivery(error: object, report: DeliveryReport) -> None:
             if first[_CALLBACK](error, report):
-                topic.opening.remove(partition)
-                topic.warm[partition] = True
+                topic.establishing.remove(partition)
+                topic.established[partition] = True
                 self.due.add(topic)
 
-        topic.opening.add(partition)
+        topic.establishing.add(partition)
         self.produce(*first[:_CALLBACK], on_delivery, *first[_CALLBACK + 1 :])

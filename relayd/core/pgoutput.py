@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from relayd.errors import NeedsOperator, Reason
-from relayd.mapping.row import Column, Layout, Row
+from relayd.mapping.row import Column, Row, TableSchema
 
 KEEPALIVE, BEGIN, RELATION, INSERT, MESSAGE = b"kBRIM"
 IGNORED = b"UDTYO"  # update, delete, truncate, type, origin
@@ -60,7 +60,7 @@ def insert_head(table_oid: int, columns: int) -> bytes:
     return struct.pack(">cIcH", b"I", table_oid, b"N", columns)
 
 
-def parse_layout(frame: bytes) -> Layout:
+def parse_columns(frame: bytes) -> TableSchema:
     """The columns of a Relation frame."""
     at = frame.index(0, frame.index(0, KIND + 5) + 1) + 2  # past schema, name and replica identity
     (count,) = struct.unpack_from(">H", frame, at)

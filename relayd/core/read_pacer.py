@@ -11,11 +11,11 @@ from operator import sub
 from relayd.core.pgoutput import KEEPALIVE, send_time
 
 BEHIND = 50_000  # microseconds from a commit to its sending, both by the server's clock
-GULP = 2 << 20  # half of what Linux lets a sender buffer by default
+BURST = 2 << 20  # half of what Linux lets a sender buffer by default
 SHORTEST, LONGEST = 0.001, 0.06
 
 
-class Pacer:
+class ReadPacer:
     def __init__(self) -> None:
         self.behind = False
         self._period = 0.004
@@ -25,7 +25,7 @@ class Pacer:
         self._log_ended = False
         self._size = self._longest_gap = 0  # of this gulp: bytes, and microseconds between sends
 
-    def gulping(self, now: float) -> None:
+    def begin_burst(self, now: float) -> None:
         self._read_before, self._sent_before = self._read_at, self._last_sent
         self._read_at, self._size, self._longest_gap = now, 0, 0
 
@@ -37,7 +37,7 @@ class Pacer:
             times = [before, *map(send_time, frames[::256]), self._last_sent]
             self._longest_gap = max(self._longest_gap, *map(sub, times[1:], times))
 
-    def digested(self, commit_time: int) -> None:
+    def end_burst(self, commit_time: int) -> None:
         """The gulp is dealt with. `commit_time` is that of its newest transaction."""
         span = (self._last_sent - self._sent_before) / 1e6
         # What the walsender's own buffer held may arrive just after the socket was emptied.
@@ -46,7 +46,7 @@ class Pacer:
             # The walsender waited either for room in its buffer or for commits. Both call for coming back sooner.
             sender_waited = self._longest_gap > self._period * 0.7e6
             # By the sender's rate: a gulp is also large when the one before took long, which no pause can mend.
-            too_much = self._size * self._period > GULP * span
+            too_much = self._size * self._period > BURST * span
             factor = 0.8 if sender_waited or too_much else 1.2
             self._period = min(max(self._period * factor, SHORTEST), LONGEST)
         self.behind = self._size > 0 and self._last_sent - commit_time > BEHIND and not self._log_ended

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from relayd.core import pgoutput
 from relayd.core.ack_tracker import Batch
-from relayd.core.checkpoint import Forked, Mark
+from relayd.core.checkpoint import Checkpoint, Forked
 from relayd.core.dispatch import Dispatcher, Source, UnknownTopics
-from relayd.core.lsn import History, format_lsn
+from relayd.core.lsn import TimelineHistory, format_lsn
 from relayd.core.pgoutput import PARSE_ERRORS, MalformedFrame
-from relayd.mapping.position_headers import COMMIT_TIME_HEADER, POSITION_HEADER, Stamps
-from relayd.mapping.router import MESSAGE_LAYOUT, Routed, Router, Unroutable
-from relayd.mapping.row import Column, Layout, Row
+from relayd.mapping.position_headers import COMMIT_TIME_HEADER, POSITION_HEADER, PositionHeaders
+from relayd.mapping.record import Record, Unroutable
+from relayd.mapping.router import Router
+from relayd.mapping.row import MESSAGE_COLUMNS, Column, Row, TableSchema
 
 _FIRST_USER_TYPE = 10_000
 
@@ -25,7 +26,7 @@ class Origin(NamedTuple):
     start_lsn: int = 0
 
 
-class UnvettedLayout(Exception):
+class UnvalidatedTable(Exception):
     """Postgres described a table again, as it does after the table has left and rejoined the publication.
 
     Nothing more may be sent until the catalog has been seen intact beyond this commit.
@@ -38,7 +39,7 @@ class _Table(NamedTuple):
     start_lsn: int
 
 
-class Reader:
+class StreamReader:
     """Put frames into `frames`, and call `read` until none is left."""
 
     def __init__(
@@ -47,13 +48,13 @@ class Reader:
         tables: Mapping[int, Origin],
         prefixes: Mapping[bytes, str],
         generation: str,
-        history: History,
-        resume: Mark,
+        history: TimelineHistory,
+        resume: Checkpoint,
         confirmed_lsn: int,
     ) -> None:
         self.frames: list[bytes] = []
-        self.vetted_lsn = 0
-        self.catalog: Mapping[int, Layout] = {}  # knows more of each column than the stream tells
+        self.validated_lsn = 0
+        self.catalog: Mapping[int, TableSchema] = {}  # knows more of each column than the stream tells
         self.received_lsn = confirmed_lsn
         self.reply_wanted = False
         self.in_transaction = False
@@ -65,9 +66,9 @@ class Reader:
         self._generation = generation.encode()
         self._history = history
         self._routers: Mapping[str, Router] = {}
-        self._layouts: dict[int, Layout] = {}
+        self._columns_by_table: dict[int, TableSchema] = {}
         self._tables: dict[bytes, _Table] = {}  # by the head of their Insert frames
-        self._routes: dict[bytes, Callable[[bytes, Stamps | None], Routed | None]] = {}  # likewise
+        self._routes: dict[bytes, Callable[[bytes, PositionHeaders | None], Record | None]] = {}  # likewise
         self._messages: dict[bytes, Source] = {}
 
         self._resume = resume
@@ -86,10 +87,10 @@ class Reader:
     def use(self, routers: Mapping[str, Router]) -> None:
         """Route every later event with these."""
         self._routers = routers
-        for oid in self._layouts.keys() & self._origins.keys():
+        for oid in self._columns_by_table.keys() & self._origins.keys():
             self._plan(oid)
         self._messages = {
-            prefix: Source(outbox, MESSAGE_LAYOUT, routers[outbox].plan(MESSAGE_LAYOUT))
+            prefix: Source(outbox, MESSAGE_COLUMNS, routers[outbox].plan(MESSAGE_COLUMNS))
             for prefix, outbox in self._prefixes.items()
         }
 
@@ -112,20 +113,22 @@ class Reader:
                 batch.lsn = self._lsn
                 # Part-way through the events that it passes over, it has not gone back.
                 begin, events = max((self._begin, self._ordinal), self._last) if self._ordinal else self._last
-                batch.mark = Mark(self._resume.timeline, max(self._lsn, self._resume.lsn), *begin, events)
+                batch.checkpoint = Checkpoint(
+                    self._resume.timeline, max(self._lsn, self._resume.lsn), *begin, events
+                )
 
     def _read(self, batch: Batch, frames: Iterator[bytes]) -> None:
         # Everything the usual event needs is a local. It goes from here straight into its lane; every
         # other case takes the dispatcher's longer way to the same end.
         dispatcher, routes = self._dispatcher, self._routes
-        topics, held = {} if dispatcher.tracing else dispatcher.topics, dispatcher.holds.keys
-        due, partitioner = dispatcher.lanes.due, dispatcher.lanes.partitioner
+        topics, held = {} if dispatcher.tracing else dispatcher.topics, dispatcher.blocked.keys
+        due, partitioner = dispatcher.queues.due, dispatcher.queues.partitioner
         on_delivery, sent_to, commit_times = batch.on_delivery, batch.topics, batch.commit_times
         insert_head, epoch = pgoutput.INSERT_HEAD, pgoutput.POSTGRES_EPOCH
         unpack_begin, unpack_commit = pgoutput.unpack_begin, pgoutput.unpack_commit
         ordinal, position = self._ordinal, self._position
         committed_at = pgoutput.unix_time(self.commit_time)
-        time_stamp = COMMIT_TIME_HEADER, b"%d" % (self.commit_time + epoch)
+        time_header = COMMIT_TIME_HEADER, b"%d" % (self.commit_time + epoch)
         usual = self.in_transaction and self._begin[0] >= self._careful_until
         sent_bytes = 0
         # An event is mostly like the one before, which spares two look-ups.
@@ -139,7 +142,7 @@ class Reader:
                     route = routes.get(head) if kind == 73 and usual else None  # Insert
                 if route is not None:
                     try:
-                        routed = route(frame, (time_stamp, (POSITION_HEADER, position % ordinal)))
+                        routed = route(frame, (time_header, (POSITION_HEADER, position % ordinal)))
                     except Unroutable:
                         pass
                     else:
@@ -178,7 +181,7 @@ class Reader:
                         self._check_begin()
                     position = self._template % commit_lsn
                     commit_time += epoch
-                    committed_at, time_stamp = commit_time * 1e-6, (COMMIT_TIME_HEADER, b"%d" % commit_time)
+                    committed_at, time_header = commit_time * 1e-6, (COMMIT_TIME_HEADER, b"%d" % commit_time)
                     self.in_transaction = True
                 elif kind == 67 and self.in_transaction:  # Commit
                     (end_lsn,) = unpack_commit(frame)
@@ -206,13 +209,13 @@ class Reader:
         self._template = b"%s-%08X-%%016X-%%%%016X" % (self._generation, timeline)
         if self._seeking and commit_lsn >= resume.commit_lsn:
             if self._begin != (resume.commit_lsn, resume.commit_time, resume.xid):
-                raise self._mark_not_found()
+                raise self._checkpoint_not_found()
             self._seeking = False
 
-    def _mark_not_found(self) -> Forked:
-        mark = self._resume
+    def _checkpoint_not_found(self) -> Forked:
+        checkpoint = self._resume
         return Forked(
-            f"transaction {mark.xid}, relayed from {format_lsn(mark.commit_lsn)}, is not in its log"
+            f"transaction {checkpoint.xid}, relayed from {format_lsn(checkpoint.commit_lsn)}, is not in its log"
         )
 
     def _read_other(self, batch: Batch, frame: bytes, ordinal: int) -> bool:
@@ -232,7 +235,7 @@ class Reader:
             return True
         if kind == pgoutput.INSERT:
             table, oid = self._tables.get(frame[pgoutput.INSERT_HEAD]), pgoutput.table_of(frame)
-            if oid not in self._layouts or (table is None and oid in self._origins):
+            if oid not in self._columns_by_table or (table is None and oid in self._origins):
                 raise MalformedFrame(frame, "it does not match any table that was described")
             if self._is_new(frame, ordinal) and table and self._begin[0] >= table.start_lsn:
                 if table.source.plan.is_new(row := table.decode(frame)):
@@ -252,28 +255,28 @@ class Reader:
         self.received_lsn = max(self.received_lsn, lsn)
         if not self.in_transaction:
             if self._seeking and lsn > self._resume.commit_lsn:
-                raise self._mark_not_found()
+                raise self._checkpoint_not_found()
             self._lsn = max(self._lsn, lsn)
 
     def _read_relation(self, frame: bytes) -> None:
-        oid, layout = pgoutput.table_of(frame), pgoutput.parse_layout(frame)
-        if oid in self._origins and self._begin[0] >= self.vetted_lsn:
-            raise UnvettedLayout
+        oid, columns = pgoutput.table_of(frame), pgoutput.parse_columns(frame)
+        if oid in self._origins and self._begin[0] >= self.validated_lsn:
+            raise UnvalidatedTable
         known = {column.name: column for column in self.catalog.get(oid, ())}
-        layout = tuple(_describe(column, known.get(column.name)) for column in layout)
-        before = self._layouts.get(oid)
-        self._layouts[oid] = layout
-        if oid in self._origins and layout != before:
+        columns = tuple(_describe(column, known.get(column.name)) for column in columns)
+        before = self._columns_by_table.get(oid)
+        self._columns_by_table[oid] = columns
+        if oid in self._origins and columns != before:
             for stale in (self._tables, self._routes):
                 stale.pop(pgoutput.insert_head(oid, len(before or ())), None)
             self._plan(oid)
 
     def _plan(self, oid: int) -> None:
-        layout, (outbox, start_lsn) = self._layouts[oid], self._origins[oid]
-        plan = self._routers[outbox].plan(layout)
-        head = pgoutput.insert_head(oid, len(layout))
+        columns, (outbox, start_lsn) = self._columns_by_table[oid], self._origins[oid]
+        plan = self._routers[outbox].plan(columns)
+        head = pgoutput.insert_head(oid, len(columns))
         self._tables[head] = _Table(
-            pgoutput.row_decoder(len(layout)), Source(outbox, layout, plan), start_lsn
+            pgoutput.row_decoder(len(columns)), Source(outbox, columns, plan), start_lsn
         )
         self._routes[head] = plan.route_frame
 

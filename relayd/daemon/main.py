@@ -13,12 +13,12 @@ from queue import Empty, SimpleQueue
 import structlog
 
 from relayd.daemon.allocator import tune_allocator
-from relayd.daemon.status_writer import Notices
+from relayd.daemon.status_writer import StatusWriter
 from relayd.daemon.supervisor import Supervisor
 from relayd.errors import ConfigError, NeedsOperator, Reason
 from relayd.postgres.drift import require_mappable
 from relayd.relay.monitor import KafkaMonitor, Monitor, Observation
-from relayd.relay.state import Routes, State
+from relayd.relay.state import RelayState, Routes
 from relayd.retention.pruner import Pruner
 from relayd.settings.loading import load_settings
 from relayd.settings.model import Settings
@@ -34,7 +34,7 @@ class Daemon:
     """The main thread only waits for signals, so nothing that the relay blocks on can delay an exit."""
 
     def __init__(self, settings: Settings, path: Path | None) -> None:
-        self._state = State(settings)
+        self._state = RelayState(settings)
         self._path = path
         self._state.refresh_secrets = self._refresh_secrets
         self._monitor = Monitor(self._state)
@@ -91,7 +91,7 @@ class Daemon:
         gc.set_threshold(20_000)  # the loop makes no cycles
         self._spawn("monitor", self._monitor.run)
         self._spawn("kafka monitor", kafka.run)
-        self._spawn("notices", Notices(state, self._monitor).run)
+        self._spawn("notices", StatusWriter(state, self._monitor).run)
         self._spawn("pruner", Pruner(state, self._monitor).run)
         self._spawn("relay", Supervisor(state, self._monitor, kafka).run)
 
@@ -108,7 +108,7 @@ class Daemon:
     def _stop(self) -> None:
         state = self._state
         state.stopping.set()
-        state.bell.ring()
+        state.wakeup.set()
         deadline = time.monotonic() + state.settings.shutdown_timeout
         # Outside a session nothing is in flight, and set-up is safe to stop anywhere.
         while state.turned_at and time.monotonic() < deadline:
@@ -150,7 +150,7 @@ class Daemon:
             return
         self._adopt(new, "outboxes", "dead_letters")
         state.routes = Routes.of(state.settings)
-        state.bell.ring()
+        state.wakeup.set()
         unapplied = [name for name, value in new if value != getattr(state.settings, name)]
         log.info("routes reloaded", **({"needs_restart": unapplied} if unapplied else {}))
 

@@ -12,10 +12,10 @@ from relayd.errors import CommandError, Reason, Transient
 from relayd.kafka.admin import Cluster
 from relayd.postgres.catalog import read_server
 from relayd.postgres.connection import connect
-from relayd.postgres.slot_lock import Holder
+from relayd.postgres.slot_lock import SlotLock
 from relayd.relay.library_errors import fault_of
 from relayd.relay.monitor import Monitor
-from relayd.relay.state import State
+from relayd.relay.state import RelayState
 from relayd.repair.requests import Request, read_request
 from relayd.settings.model import Settings
 
@@ -28,7 +28,7 @@ KEPT = "The request is kept, and the next active relay carries it out before it 
 
 def see_through(settings: Settings, number: int) -> Request:
     """Wait until the request has an outcome."""
-    stand_in: _StandIn | None = None
+    oneshot: _OneShot | None = None
     moved_at = logged_at = time.monotonic()
     done = 0
     with closing(connect(settings.postgres)) as conn:
@@ -42,20 +42,20 @@ def see_through(settings: Settings, number: int) -> Request:
                     log.info("sending", done=done, records=request.records)
                 if now - moved_at > NO_PROGRESS + request.records / 50_000:
                     raise CommandError(f"Sending is stuck at record {done + 1}; see `relayd status`. {KEPT}")
-                if stand_in:
-                    stand_in.check()
-                elif read_server(conn, settings.postgres.slot).holder_pid is None:
-                    stand_in = _StandIn(settings)
+                if oneshot:
+                    oneshot.check()
+                elif read_server(conn, settings.postgres.slot).leader_pid is None:
+                    oneshot = _OneShot(settings)
                 time.sleep(0.03)
         finally:
-            if stand_in:
-                stand_in.stop()
+            if oneshot:
+                oneshot.stop()
     return request
 
 
-class _StandIn:
+class _OneShot:
     def __init__(self, settings: Settings) -> None:
-        self._state = State(settings)
+        self._state = RelayState(settings)
         self._monitor = Monitor(self._state)
         self._ended = Future[None]()
         threading.Thread(target=self._monitor.run, name="monitor", daemon=True).start()
@@ -79,20 +79,20 @@ class _StandIn:
         observation = self._monitor.next(now=True)
         if observation.fault and observation.fault.reason != Reason.UNSTREAMED_ROWS:
             raise observation.fault
-        with closing(Holder(settings.postgres)) as holder:
-            if not holder.acquire():
+        with closing(SlotLock(settings.postgres)) as slot_lock:
+            if not slot_lock.acquire():
                 self._state.stopping.wait(0.5)
                 return
             with (
-                closing(connect(settings.postgres, patience=60)) as conn,
+                closing(connect(settings.postgres, answer_timeout=60)) as conn,
                 open_session(
                     self._state,
                     self._monitor,
                     Cluster(settings.kafka),
                     conn,
-                    holder,
+                    slot_lock,
                     streaming=True,
-                    stand_in=True,
+                    oneshot=True,
                 ) as session,
             ):
                 session.run()
@@ -105,5 +105,5 @@ class _StandIn:
 
     def stop(self) -> None:
         self._state.stopping.set()
-        self._state.bell.ring()
+        self._state.wakeup.set()
         self._thread.join(self._state.settings.shutdown_timeout)

@@ -16,15 +16,15 @@ from relayd.kafka.admin import Cluster
 from relayd.kafka.cursor_topic import CursorAddress
 from relayd.postgres import migrations
 from relayd.postgres.connection import Connection, connect
-from relayd.postgres.drift import lapsed, require_mappable
-from relayd.postgres.mapping_versions import note_lapses
+from relayd.postgres.drift import require_mappable, with_publication_gap
+from relayd.postgres.mapping_versions import note_publication_gaps
 from relayd.postgres.provision import provision
-from relayd.postgres.schema import VERSION, SlotRecord, open_gap
-from relayd.postgres.slot_lock import Holder
+from relayd.postgres.schema import VERSION, SlotState, open_gap
+from relayd.postgres.slot_lock import SlotLock
 from relayd.relay.library_errors import fault_of
 from relayd.relay.monitor import KafkaMonitor, Monitor, Observation
 from relayd.relay.resume import address_of, cursor_lost
-from relayd.relay.state import State
+from relayd.relay.state import RelayState
 
 log = structlog.get_logger()
 
@@ -34,13 +34,13 @@ PROBE_WHILE_HALTED = 15.0
 
 
 class Supervisor:
-    def __init__(self, state: State, monitor: Monitor, kafka: KafkaMonitor) -> None:
+    def __init__(self, state: RelayState, monitor: Monitor, kafka: KafkaMonitor) -> None:
         self._state = state
         self._monitor = monitor
         self._kafka = kafka
         self._backoff = FIRST_BACKOFF
         self._warned = ("", 0.0)
-        self._released_at = 0.0
+        self._redriven_at = 0.0
         self._fork: Forked | None = None  # found, and not yet recorded
 
     def run(self) -> None:
@@ -100,75 +100,75 @@ class Supervisor:
             raise fault
         state.halt(fault if isinstance(fault, NeedsOperator) else NeedsOperator(Reason.CONFIG, str(fault)))
         if state.metrics.halted in STREAM_ONLY:
-            self._attempt(self._serve_releases)
+            self._attempt(self._serve_redrives)
 
     def _connect(self) -> AbstractContextManager[Connection]:
         settings = self._state.settings.postgres
-        return closing(connect(settings, patience=settings.sender_timeout))
+        return closing(connect(settings, answer_timeout=settings.sender_timeout))
 
     def _record_fork(self) -> None:
         assert self._fork is not None
         with self._connect() as conn:
             open_gap(conn, self._state.settings.postgres.slot, "forked", self._fork.found)
         self._fork = None
-        self._state.marks.clear()
+        self._state.checkpoints.clear()
 
     def _contend(self) -> None:
         state = self._state
         if self._fork:
             self._record_fork()
         cluster = self._kafka.require_reachable()  # first, so that a wrong address leaves no slot behind
-        observation = self._vet(self._monitor.next(now=True))
+        observation = self._validate(self._monitor.next(now=True))
         if not state.was_ready:
             require_mappable(state.settings, observation.catalog)
-            self._require_rights(cluster, observation.record)
-        while observation.catalog.server.holder_pid is not None:
+            self._require_rights(cluster, observation.slot_state)
+        while observation.catalog.server.leader_pid is not None:
             if state.stopping.is_set():
                 return
-            if observation.record and observation.record.ready and not state.metrics.halted:
+            if observation.slot_state and observation.slot_state.ready and not state.metrics.halted:
                 state.become("standing by")
             elif observation.catalog.slot and observation.catalog.slot.active_pid:
                 state.halt(None)  # another relay streams, so what stopped this one is not the slot's fault
             state.metrics.pending, state.metrics.oldest_unacked_at = 0, None
-            observation = self._vet(self._monitor.next(now=False))
+            observation = self._validate(self._monitor.next(now=False))
         self._hold(streaming=True)
 
-    def _require_rights(self, cluster: Cluster, record: SlotRecord | None) -> None:
+    def _require_rights(self, cluster: Cluster, slot_state: SlotState | None) -> None:
         """Before this relay makes a slot, or is ready and lets a rollout stop the one that works."""
         settings = self._state.settings
-        if record is None:
+        if slot_state is None:
             address = CursorAddress.of(settings.kafka, settings.postgres.slot, "ID")
             if not cursor_topic.find_topic(cluster, address):
                 cursor_topic.create_topic(cluster, address, validate_only=True)
             return
-        address = address_of(settings.kafka, record)
-        if not record.has_checkpoint:
+        address = address_of(settings.kafka, slot_state)
+        if not slot_state.has_checkpoint:
             cursor_topic.ensure_topic(cluster, address)  # only a topic that exists shows its ACLs
         elif not cursor_topic.find_topic(cluster, address):
-            raise cursor_lost(address, record)
-        if record.format < VERSION:
+            raise cursor_lost(address, slot_state)
+        if slot_state.format < VERSION:
             with self._connect() as conn:
                 migrations.require_allowed(conn)
 
-    def _vet(self, observation: Observation) -> Observation:
-        self._require_same_database(observation.record)
+    def _validate(self, observation: Observation) -> Observation:
+        self._require_same_database(observation.slot_state)
         # Only a relay whose config has been seen to fit: another could be looking at the wrong table.
         if (
             self._state.was_ready
-            and (record := observation.record)
-            and (names := lapsed(record, observation.catalog))
+            and (slot_state := observation.slot_state)
+            and (names := with_publication_gap(slot_state, observation.catalog))
         ):
             with self._connect() as conn:
-                note_lapses(conn, record.slot, names)
+                note_publication_gaps(conn, slot_state.slot, names)
         if observation.fault:
             raise observation.fault
         return observation
 
-    def _require_same_database(self, record: SlotRecord | None) -> None:
+    def _require_same_database(self, slot_state: SlotState | None) -> None:
         state = self._state
         if state.relay_id is None:
-            state.relay_id = record.relay_id if record and record.ready else None
-        elif record is None or record.relay_id != state.relay_id:
+            state.relay_id = slot_state.relay_id if slot_state and slot_state.ready else None
+        elif slot_state is None or slot_state.relay_id != state.relay_id:
             raise NeedsOperator(
                 Reason.DIFFERENT_CLUSTER,
                 f"postgres.dsn now leads to a database that does not have the record of slot "
@@ -176,28 +176,30 @@ class Supervisor:
                 "torn down. Point postgres.dsn back, or restart relayd if it should serve this one.",
             )
 
-    def _serve_releases(self) -> None:
+    def _serve_redrives(self) -> None:
         observation = self._monitor.next(now=False)
         waiting = (
-            self._state.metrics.dead_letters and time.monotonic() - self._released_at > PROBE_WHILE_HALTED
+            self._state.metrics.dead_letters and time.monotonic() - self._redriven_at > PROBE_WHILE_HALTED
         )
-        recorded = {outbox.name for outbox in observation.record.outboxes} if observation.record else {""}
+        recorded = (
+            {outbox.name for outbox in observation.slot_state.outboxes} if observation.slot_state else {""}
+        )
         if not recorded <= self._state.settings.outboxes.keys():
             return  # this config has no routes for some of the letters
-        if (observation.letters_due or waiting) and observation.catalog.server.holder_pid is None:
-            self._released_at = time.monotonic()
+        if (observation.letters_due or waiting) and observation.catalog.server.leader_pid is None:
+            self._redriven_at = time.monotonic()
             self._hold(streaming=False)
 
     def _hold(self, *, streaming: bool) -> None:
         state = self._state
         settings, cluster = state.settings, self._kafka.require_reachable()
-        with closing(Holder(settings.postgres)) as holder:
-            if not holder.acquire():
+        with closing(SlotLock(settings.postgres)) as slot_lock:
+            if not slot_lock.acquire():
                 return
-            with closing(connect(settings.postgres, patience=60)) as conn:
+            with closing(connect(settings.postgres, answer_timeout=60)) as conn:
                 if streaming:
-                    self._require_same_database(provision(conn, holder, settings))
+                    self._require_same_database(provision(conn, slot_lock, settings))
                 with open_session(
-                    state, self._monitor, cluster, conn, holder, streaming=streaming
+                    state, self._monitor, cluster, conn, slot_lock, streaming=streaming
                 ) as session:
                     session.run()

@@ -59,7 +59,7 @@ def await_outcomes(conn: Connection, slot: str, actions: list[int]) -> Mapping[s
     while True:
         started = time.monotonic()
         outcomes, now = queries.outcomes(conn, actions), time.monotonic()
-        if read_server(conn, slot).holder_pid:
+        if read_server(conn, slot).leader_pid:
             held_at = now
         if outcomes.get(None, 0) < remaining:
             remaining, progressed_at = outcomes.get(None, 0), now

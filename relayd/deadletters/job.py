@@ -2,18 +2,18 @@
 
 from functools import partial
 
-from relayd.core.ack_tracker import Cursor
+from relayd.core.ack_tracker import AckTracker
 from relayd.core.dispatch import Dispatcher
-from relayd.deadletters.redrive import Page, Release
-from relayd.kafka.producer import Publisher
-from relayd.relay.committer import Settler
-from relayd.relay.database import StoreAccess
-from relayd.relay.state import Routes, State
+from relayd.deadletters.redrive import Page, Redrive
+from relayd.kafka.producer import KafkaProducer
+from relayd.relay.committer import Committer
+from relayd.relay.database import Database
+from relayd.relay.state import RelayState, Routes
 from relayd.relay.tasks import Task
-from relayd.relay.topic_cache import TopicWatch
+from relayd.relay.topic_cache import TopicCache
 
 
-class Releaser:
+class RedriveJob:
     """A key is free as soon as its last letter is handed to the producer, since live events queue behind that.
 
     A pass runs beside the stream, which meanwhile adds to the queues. The stream is paused only for that
@@ -22,28 +22,28 @@ class Releaser:
 
     def __init__(
         self,
-        state: State,
+        state: RelayState,
         routes: Routes,
-        cursor: Cursor,
+        tracker: AckTracker,
         dispatcher: Dispatcher,
-        publisher: Publisher,
-        topics: TopicWatch,
-        settler: Settler,
-        access: StoreAccess,
+        producer: KafkaProducer,
+        topics: TopicCache,
+        committer: Committer,
+        database: Database,
         filed_under: str,
     ) -> None:
         self.routes = routes
-        self.wanted = dispatcher.holds.count > 0
+        self.wanted = dispatcher.blocked.count > 0
         self.busy = False
         self._closing = False
         self._filed_under = filed_under
         self._metrics = state.metrics
-        self._cursor = cursor
+        self._tracker = tracker
         self._dispatcher = dispatcher
-        self._publisher = publisher
+        self._kafka_producer = producer
         self._topics = topics
-        self._settler = settler
-        self._access = access
+        self._committer = committer
+        self._database = database
 
     @property
     def pauses_stream(self) -> bool:
@@ -61,19 +61,19 @@ class Releaser:
                 yield
 
     def _pass(self, routes: Routes) -> Task[None]:
-        store, call = self._access.store, self._access.call
+        store, call = self._database.store, self._database.call
         refile = routes.fingerprint != self._filed_under
-        if refile and self._dispatcher.holds.count:
+        if refile and self._dispatcher.blocked.count:
             self._filed_under = ""  # neither the old routes nor the new, until the pass ends
             yield from call(partial(store.end_pass, routes=""))
-        after, backlog, more = 0, self._settler.last_letter, True
+        after, backlog, more = 0, self._committer.last_letter, True
         while more or not self._closing:
             self._closing = refile or after >= backlog
-            if self._closing and self._dispatcher.last_letter > self._settler.last_letter:
-                yield from self._settler.settled()
-            last, refused = self._settler.last_letter, list(self._dispatcher.refused)
+            if self._closing and self._dispatcher.last_letter > self._committer.last_letter:
+                yield from self._committer.committed()
+            last, rejected = self._committer.last_letter, list(self._dispatcher.rejected)
             page, more = yield from call(
-                partial(store.page, after=after, last=last, refused=refused, everything=refile)
+                partial(store.page, after=after, last=last, rejected=rejected, everything=refile)
             )
             if page.letters:
                 yield from self._release(page, routes)
@@ -83,16 +83,16 @@ class Releaser:
         self._filed_under = routes.fingerprint
 
     def _release(self, page: Page, routes: Routes) -> Task[None]:
-        release = Release(page, routes.routers)
+        release = Redrive(page, routes.routers)
         yield from self._topics.learn(release.topics)
-        while not self._publisher.open:
+        while not self._kafka_producer.open:
             yield
         if self._dispatcher.unknown(release.topics):  # forgotten while it waited
             yield from self._release(page, routes)
             return
-        batch = self._cursor.new_batch()
+        batch = self._tracker.new_batch()
         release.apply(self._dispatcher, batch)
-        self._cursor.add(batch)
+        self._tracker.add(batch)
         self._metrics.retries += release.attempts
         self.wanted |= release.look_again
-        yield from self._settler.settled()  # the next page is judged by what the store then holds
+        yield from self._committer.committed()  # the next page is judged by what the store then holds

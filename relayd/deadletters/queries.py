@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from psycopg.types.json import Jsonb
 
-from relayd.deadletters.store import decode_layout
-from relayd.mapping.row import Layout, Row
+from relayd.deadletters.store import decode_columns
+from relayd.mapping.row import Row, TableSchema
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection
 from relayd.postgres.slot_peek import column_places
@@ -116,13 +116,13 @@ def entries(conn: Connection, slot: str, selection: Selection, limit: int | None
     return map(Entry._make, conn.cursor().stream(query, params | {"limit": limit}, size=1000))
 
 
-def row_of(conn: Connection, slot: str, number: int) -> tuple[Layout, list[bytes | None]]:
+def row_of(conn: Connection, slot: str, number: int) -> tuple[TableSchema, list[bytes | None]]:
     query = "SELECT layout, fields FROM relayd.dead_letters WHERE slot = %s AND id = %s LIMIT 1"
-    layout, fields = conn.execute(query, [slot, number], binary=True).fetchone() or ("[]", [])
-    return decode_layout(layout), fields
+    columns, fields = conn.execute(query, [slot, number], binary=True).fetchone() or ("[]", [])
+    return decode_columns(columns), fields
 
 
-class Deed(NamedTuple):
+class AuditEntry(NamedTuple):
     number: int
     event_id: str | None
     topic: str
@@ -134,14 +134,14 @@ class Deed(NamedTuple):
     outcome: str | None
 
 
-def history(conn: Connection, slot: str, event_ids: Sequence[str]) -> list[Deed]:
+def history(conn: Connection, slot: str, event_ids: Sequence[str]) -> list[AuditEntry]:
     rows = conn.execute(
         """SELECT letter, event_id, topic, verb, ARRAY(SELECT jsonb_object_keys(changes)), requested_by,
                   requested_from, requested_at, outcome FROM relayd.dead_letter_actions
            WHERE slot = %(slot)s AND (event_id = ANY (%(ids)s) OR '#' || letter = ANY (%(ids)s)) ORDER BY id""",
         {"slot": slot, "ids": list(event_ids)},
     )
-    return list(map(Deed._make, rows))
+    return list(map(AuditEntry._make, rows))
 
 
 def request(
@@ -178,15 +178,15 @@ def dead_letter_rows(
 ) -> Iterator[tuple[str, list[str], Row]]:
     """Each dead letter's outbox, the topics that it is done with, and its row in today's layout."""
     places: dict[tuple[str, str], list[int | None]] = {}
-    for outbox, done, layout, row in conn.cursor(binary=True).stream(
+    for outbox, done, columns, row in conn.cursor(binary=True).stream(
         "SELECT outbox, done, layout, fields FROM relayd.dead_letters WHERE slot = %s AND outbox = ANY (%s)",
         [settings.postgres.slot, list(tables)],
         size=16,
     ):
-        if (outbox, layout) not in places:
+        if (outbox, columns) not in places:
             renamed = settings.outboxes[outbox].renamed_columns
-            places[outbox, layout] = column_places(decode_layout(layout), tables[outbox], renamed)
-        yield outbox, done, [None if place is None else row[place] for place in places[outbox, layout]]
+            places[outbox, columns] = column_places(decode_columns(columns), tables[outbox], renamed)
+        yield outbox, done, [None if place is None else row[place] for place in places[outbox, columns]]
 
 
 def decided_events(conn: Connection, slot: str) -> dict[str, dict[str | None, set[str]]]:

@@ -5,100 +5,101 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from relayd.core.ack_tracker import Batch
-from relayd.core.dead_letter import EVERY_TOPIC, HELD, Action, Letter, Refusal
+from relayd.core.dead_letter import BLOCKED, EVERY_TOPIC, Action, DeadLetter, Rejection
 from relayd.core.dispatch import Dispatcher, waits_of
-from relayd.mapping.position_headers import stamps
-from relayd.mapping.router import Plan, Routed, Router, Unroutable
-from relayd.mapping.row import Layout
+from relayd.mapping.position_headers import position_headers
+from relayd.mapping.record import Record, Unroutable
+from relayd.mapping.router import Plan, Router
+from relayd.mapping.row import TableSchema
 
 
 class Page(NamedTuple):
-    letters: list[Letter]  # in order
+    letters: list[DeadLetter]  # in order
     actions: dict[int, list[Action]]  # by letter, in order
     first_waiting: dict[tuple[bytes | None, str], int]  # by key and topic: the first letter outside this page
 
 
 class _Case(NamedTuple):
-    stored: Letter
-    letter: Letter  # with the operator's changes
+    stored: DeadLetter
+    letter: DeadLetter  # with the operator's changes
     due: set[str]  # the topics, of those it waited for, that may be tried now
-    routed: Routed | Unroutable | None
+    record: Record | Unroutable | None
 
 
-class Release:
+class Redrive:
     """One page's worth of work. Look up `topics`, then `apply`."""
 
     def __init__(self, page: Page, routers: Mapping[str, Router]) -> None:
         self._page = page
         self._routers = routers
-        self._plans: dict[tuple[str, Layout], Plan] = {}
+        self._plans: dict[tuple[str, TableSchema], Plan] = {}
         self._cases = [self._prepare(letter) for letter in page.letters]
         self.topics = {
             name
             for case in self._cases
-            if case.due and isinstance(case.routed, tuple)
-            for name in case.routed[0]
+            if case.due and isinstance(case.record, tuple)
+            for name in case.record[0]
             if name not in case.letter.done
         }
         self.look_again = False  # a letter changed its key, so it is not yet known what it waits behind
         self.attempts = 0
 
-    def _prepare(self, stored: Letter) -> _Case:
+    def _prepare(self, stored: DeadLetter) -> _Case:
         row, done, retried = list(stored.row), list(stored.done), set()
         for action in self._page.actions.get(stored.id, ()):
             if action.verb == "discard":
                 done += [action.topic] if action.topic in stored.waits else []
                 continue
             retried.add(action.topic)
-            for index, column in enumerate(stored.layout):
+            for index, column in enumerate(stored.columns):
                 if column.name in action.changes:
                     value = action.changes[column.name]
                     row[index] = None if value is None else value.encode()
-        waits = {topic: refusal for topic, refusal in stored.waits.items() if topic not in done}
-        due = {topic for topic, refusal in waits.items() if topic in retried or refusal.may_have_cleared}
+        waits = {topic: rejection for topic, rejection in stored.waits.items() if topic not in done}
+        due = {topic for topic, rejection in waits.items() if topic in retried or rejection.may_have_cleared}
         letter = replace(stored, row=row, done=done, waits=waits)
         if not waits:
             return _Case(stored, letter, due, None)
 
-        plan = self._plans.get((letter.outbox, letter.layout))
+        plan = self._plans.get((letter.outbox, letter.columns))
         if plan is None:
-            plan = self._plans[letter.outbox, letter.layout] = self._routers[letter.outbox].plan(
-                letter.layout
+            plan = self._plans[letter.outbox, letter.columns] = self._routers[letter.outbox].plan(
+                letter.columns
             )
         letter.event_id = plan.event_id(row)
-        routed = _route(plan, letter)
-        if routed is not None:
-            key, names = _destination(routed)
-            if key is None and isinstance(routed, Unroutable):
+        record = _route(plan, letter)
+        if record is not None:
+            key, names = _destination(record)
+            if key is None and isinstance(record, Unroutable):
                 key = stored.key  # today's routes cannot read it, which is no reason to let go
             was_held = EVERY_TOPIC in waits or {*waits, *done}.issuperset(names)
             if letter.in_order and not (key == stored.key and was_held):
                 # Later events were not held where it now goes. With its old position, a consumer that keeps
                 # a high-water mark would take it for a repeat.
                 letter.in_order = False
-                routed = _route(plan, letter)
+                record = _route(plan, letter)
             letter.key = key
-        return _Case(stored, letter, due, routed)
+        return _Case(stored, letter, due, record)
 
     def apply(self, dispatcher: Dispatcher, batch: Batch) -> None:
         changes = batch.change()
         first_waiting = dict(self._page.first_waiting)
         for case in self._cases:
             stored, letter = case.stored, case.letter
-            dispatcher.holds.tally(stored, -1)
+            dispatcher.blocked.tally(stored, -1)
             before = len(letter.done)
             waits = self._try(case, first_waiting, dispatcher, batch)
             if waits or case.due:  # new routes alone do not settle what waits for an operator
                 letter.waits = waits
             sent = letter.done[before:]
-            dispatcher.holds.tally(letter, +1)
+            dispatcher.blocked.tally(letter, +1)
             for topic in sent:
                 changes.released.setdefault(topic, []).append(letter.id)
             for topic in letter.waits:
                 first_waiting[letter.key, topic] = min(
                     letter.id, first_waiting.get((letter.key, topic), letter.id)
                 )
-            if sent or any(letter.waits.get(topic) != HELD for topic in case.due):
+            if sent or any(letter.waits.get(topic) != BLOCKED for topic in case.due):
                 letter.attempts += 1
                 self.attempts += 1
             if letter != stored:
@@ -112,50 +113,52 @@ class Release:
         first_waiting: Mapping[tuple[bytes | None, str], int],
         dispatcher: Dispatcher,
         batch: Batch,
-    ) -> dict[str, Refusal]:
+    ) -> dict[str, Rejection]:
         """Send what can be sent, and return what still waits."""
-        stored, letter, due, routed = case
-        if routed is None:  # discarded, or dropped by today's routes
+        stored, letter, due, record = case
+        if record is None:  # discarded, or dropped by today's routes
             batch.dropped += bool(due)
-            return {topic: refusal for topic, refusal in letter.waits.items() if topic not in due}
-        if isinstance(routed, Unroutable):
-            return {topic: refusal for topic, refusal in waits_of(routed).items() if topic not in letter.done}
+            return {topic: rejection for topic, rejection in letter.waits.items() if topic not in due}
+        if isinstance(record, Unroutable):
+            return {
+                topic: rejection for topic, rejection in waits_of(record).items() if topic not in letter.done
+            }
         key, waits = letter.key, {}
-        for name in routed[0]:
+        for name in record[0]:
             if name in letter.done:
                 continue
-            refusal: Refusal | None
+            rejection: Rejection | None
             if name not in due and (name in letter.waits or not due):
-                refusal = letter.waits.get(name) or next(iter(letter.waits.values()))
-            elif key != stored.key and dispatcher.holds.blocks(key, name):
-                refusal, self.look_again = HELD, True
+                rejection = letter.waits.get(name) or next(iter(letter.waits.values()))
+            elif key != stored.key and dispatcher.blocked.blocks(key, name):
+                rejection, self.look_again = BLOCKED, True
             elif key is not None and any(
                 first_waiting.get((key, topic), letter.id) < letter.id for topic in (name, EVERY_TOPIC)
             ):
-                refusal = HELD
+                rejection = BLOCKED
             else:
-                refusal = dispatcher.refusal(name, routed)
-            if refusal:
-                waits[name] = refusal
+                rejection = dispatcher.rejection(name, record)
+            if rejection:
+                waits[name] = rejection
             else:
-                dispatcher.lanes.send(batch, dispatcher.topics[name,], routed)
+                dispatcher.queues.send(batch, dispatcher.topics[name,], record)
                 letter.done.append(name)
         return waits
 
 
-def _route(plan: Plan, letter: Letter) -> Routed | Unroutable | None:
+def _route(plan: Plan, letter: DeadLetter) -> Record | Unroutable | None:
     try:
         return plan.route(
-            letter.row, stamps(letter.position, letter.committed_at) if letter.in_order else None
+            letter.row, position_headers(letter.position, letter.committed_at) if letter.in_order else None
         )
     except Unroutable as fault:
         return fault
 
 
-def _destination(routed: Routed | Unroutable) -> tuple[bytes | None, tuple[str, ...]]:
-    if isinstance(routed, Unroutable):
-        return routed.key, routed.topics or ()
-    return routed[1], routed[0]
+def _destination(record: Record | Unroutable) -> tuple[bytes | None, tuple[str, ...]]:
+    if isinstance(record, Unroutable):
+        return record.key, record.topics or ()
+    return record[1], record[0]
 
 
 def _outcome(action: Action, case: _Case) -> str:
@@ -165,7 +168,7 @@ def _outcome(action: Action, case: _Case) -> str:
         return "discarded" if action.topic in case.stored.waits else "gone"
     if action.topic in waits:
         return waits[action.topic].cause
-    for topic, refusal in waits.items():
+    for topic, rejection in waits.items():
         if topic not in case.stored.waits:
-            return refusal.cause
-    return "dropped" if case.routed is None and case.due else "sent"
+            return rejection.cause
+    return "dropped" if case.record is None and case.due else "sent"

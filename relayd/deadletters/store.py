@@ -10,11 +10,11 @@ from typing import TypeVar
 
 import msgspec
 
-from relayd.core.checkpoint import CursorRecord, Mark
-from relayd.core.dead_letter import Action, Changes, Holds, Letter, Refusal
+from relayd.core.checkpoint import Checkpoint, CheckpointRecord
+from relayd.core.dead_letter import Action, BlockedKeys, Changes, DeadLetter, Rejection
 from relayd.deadletters.redrive import Page
 from relayd.errors import Effect, Reason, Transient
-from relayd.mapping.row import Layout
+from relayd.mapping.row import TableSchema
 from relayd.postgres.catalog import lock_key
 from relayd.postgres.connection import Connection
 from relayd.postgres.schema import update_slot
@@ -63,13 +63,13 @@ ORDER BY id LIMIT %(limit)s
 
 
 @lru_cache(maxsize=256)
-def _encode_layout(layout: Layout) -> str:
-    return msgspec.json.encode(layout).decode()
+def _encode_columns(columns: TableSchema) -> str:
+    return msgspec.json.encode(columns).decode()
 
 
 @lru_cache(maxsize=256)
-def decode_layout(text: str) -> Layout:
-    return msgspec.json.decode(text, type=Layout)
+def decode_columns(text: str) -> TableSchema:
+    return msgspec.json.decode(text, type=TableSchema)
 
 
 def _storable(text: str | None) -> str | None:
@@ -133,15 +133,15 @@ class Store:
         with self.writing(conn):
             return change(conn, self._slot)
 
-    def reconcile(self, conn: Connection, cursor: CursorRecord | None) -> int:
+    def reconcile(self, conn: Connection, stored: CheckpointRecord | None) -> int:
         """Bring the store into line with what Kafka committed. Returns the last letter's id."""
         with self.writing(conn):
             last: int = conn.one(
                 "UPDATE relayd.slots SET last_letter = greatest(last_letter, %s) WHERE slot = %s RETURNING last_letter",
-                [cursor.last_letter if cursor else 0, self._slot],
+                [stored.last_letter if stored else 0, self._slot],
             )[0]
             conn.execute("DELETE FROM relayd.dead_letters WHERE slot = %s AND id > %s", [self._slot, last])
-            for topic, ids in cursor.released.items() if cursor else ():
+            for topic, ids in stored.released.items() if stored else ():
                 conn.execute(
                     """UPDATE relayd.dead_letters SET done = done || %(topic)s::text
                        WHERE slot = %(slot)s AND id = ANY (%(ids)s) AND %(topic)s <> ALL (done)""",
@@ -149,23 +149,25 @@ class Store:
                 )
         return last
 
-    def load_holds(self, conn: Connection) -> Holds:
-        holds = Holds()
+    def load_blocked_keys(self, conn: Connection) -> BlockedKeys:
+        blocked = BlockedKeys()
         for key, topic, count, size in conn.cursor(binary=True).stream(
             "SELECT key, topic, count(*), sum(size)::bigint FROM relayd.dead_letters WHERE slot = %s GROUP BY 1, 2",
             [self._slot],
             size=1000,
         ):
-            holds.adjust(key, topic, count, size)
-        return holds
+            blocked.adjust(key, topic, count, size)
+        return blocked
 
-    def stage(self, conn: Connection, letters: list[Letter]) -> int:
+    def stage(self, conn: Connection, letters: list[DeadLetter]) -> int:
         """Write letters as provisional, ahead of the Kafka commit that passes over their events."""
         with self.writing(conn):
             self._replace(conn, [letter.id for letter in letters], letters)
         return self._replicated(conn)
 
-    def settle(self, conn: Connection, changes: Changes, mark: Mark | None, *, staged: bool) -> int:
+    def settle(
+        self, conn: Connection, changes: Changes, checkpoint: Checkpoint | None, *, staged: bool
+    ) -> int:
         """Record what Kafka now has. Returns a log position at or past this write."""
         added = [] if staged else changes.added
         with self.writing(conn):
@@ -182,29 +184,29 @@ class Store:
             if changes.added:
                 # With the mark, a replay passes over these events: none is stored twice, or again once settled.
                 update_slot(conn, self._slot, last_letter=changes.added[-1].id)
-                if mark:
-                    self._write_mark(conn, mark)
+                if checkpoint:
+                    self._write_checkpoint(conn, checkpoint)
         return self._replicated(conn)
 
-    def save_mark(self, conn: Connection, mark: Mark) -> None:
+    def save_checkpoint(self, conn: Connection, checkpoint: Checkpoint) -> None:
         with self.writing(conn):
-            self._write_mark(conn, mark)
+            self._write_checkpoint(conn, checkpoint)
 
-    def _write_mark(self, conn: Connection, mark: Mark) -> None:
+    def _write_checkpoint(self, conn: Connection, checkpoint: Checkpoint) -> None:
         """One that knows of no transaction leaves the stored one its place, in case the slot moves back."""
         conn.execute(
             """UPDATE relayd.slots SET mark = coalesce(
                    CASE WHEN %(vague)s THEN mark || jsonb_build_object('progress', %(progress)s::text) END,
                    %(mark)s::jsonb) WHERE slot = %(slot)s""",
             {
-                "vague": not mark.commit_lsn,
-                "progress": mark.progress,
-                "mark": msgspec.json.encode(mark).decode(),
+                "vague": not checkpoint.commit_lsn,
+                "progress": checkpoint.progress,
+                "mark": msgspec.json.encode(checkpoint).decode(),
                 "slot": self._slot,
             },
         )
 
-    def _replace(self, conn: Connection, ids: list[int], letters: Iterable[Letter]) -> None:
+    def _replace(self, conn: Connection, ids: list[int], letters: Iterable[DeadLetter]) -> None:
         conn.execute(
             "DELETE FROM relayd.dead_letters WHERE slot = %s AND id = ANY (%b::bigint[])", [self._slot, ids]
         )
@@ -218,7 +220,7 @@ class Store:
                     _storable(letter.event_id),
                     letter.position and letter.position.decode(),
                     letter.in_order,
-                    _encode_layout(letter.layout),
+                    _encode_columns(letter.columns),
                     list(letter.row),
                     letter.key,
                     letter.done,
@@ -246,7 +248,7 @@ class Store:
         return int(state[0])
 
     def page(
-        self, conn: Connection, after: int, last: int, refused: Collection[str], *, everything: bool
+        self, conn: Connection, after: int, last: int, rejected: Collection[str], *, everything: bool
     ) -> tuple[Page, bool]:
         """The next letters to look at, of those in `after` < id <= `last`, and whether there may be more."""
         with conn.transaction():
@@ -261,7 +263,7 @@ class Store:
                     "all": everything,
                     "now": int(time.time() * 1000),
                     "clearing": [reason for reason in Reason if reason.effect is Effect.HOLD_TOPIC],
-                    "refused": list(refused),
+                    "refused": list(rejected),
                     "limit": PAGE_EVENTS,
                 },
             ).fetchall()
@@ -274,7 +276,7 @@ class Store:
             page = Page(letters, self._actions(conn, ids), self._first_waiting(conn, letters))
         return page, len(due) == PAGE_EVENTS or room < 0
 
-    def _letters(self, conn: Connection, ids: list[int]) -> list[Letter]:
+    def _letters(self, conn: Connection, ids: list[int]) -> list[DeadLetter]:
         rows = conn.execute(
             f"SELECT {', '.join(_COLUMNS)} FROM relayd.dead_letters "
             "WHERE slot = %s AND id = ANY (%b::bigint[]) ORDER BY id",
@@ -284,19 +286,19 @@ class Store:
         letters = []
         for letter_id, group in groupby(rows, lambda row: row[0]):
             copies = list(group)
-            outbox, event_id, position, in_order, layout, row, key = copies[0][5:12]
+            outbox, event_id, position, in_order, columns, row, key = copies[0][5:12]
             done, attempts, committed = copies[0][12:15]
             letters.append(
-                Letter(
+                DeadLetter(
                     id=letter_id,
                     outbox=outbox,
                     event_id=event_id,
                     position=position and position.encode(),
                     in_order=in_order,
-                    layout=decode_layout(layout),
+                    columns=decode_columns(columns),
                     row=row,
                     key=key,
-                    waits={copy[1]: Refusal(Reason(copy[2]), *copy[3:5]) for copy in copies},
+                    waits={copy[1]: Rejection(Reason(copy[2]), *copy[3:5]) for copy in copies},
                     done=done,
                     attempts=attempts,
                     committed_at=committed.timestamp(),
@@ -315,7 +317,9 @@ class Store:
             actions.setdefault(letter, []).append(Action(*action))
         return actions
 
-    def _first_waiting(self, conn: Connection, letters: list[Letter]) -> dict[tuple[bytes | None, str], int]:
+    def _first_waiting(
+        self, conn: Connection, letters: list[DeadLetter]
+    ) -> dict[tuple[bytes | None, str], int]:
         if not letters:
             return {}
         rows = conn.execute(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from relayd.debezium.connections import kafka_settings, postgres_settings
 from relayd.debezium.files import read_connect_files
-from relayd.debezium.options import Options, Report, is_placeholder
+from relayd.debezium.options import ImportReport, Options, is_placeholder
 from relayd.debezium.records import encodings, java_pattern, outbox_mapping
 from relayd.errors import ConfigError
 from relayd.settings.loading import faults_in
@@ -32,7 +32,7 @@ class Imported(NamedTuple):
 
 def import_debezium(connector_path: Path, worker_path: Path | None, tables: Sequence[str] = ()) -> Imported:
     files = read_connect_files(connector_path, worker_path)
-    report = Report()
+    report = ImportReport()
     connector = Options(files.connector, report)
     worker = None if files.worker is None else Options(files.worker, report)
     if (kind := connector.text("connector.class")) not in _CONNECTORS:

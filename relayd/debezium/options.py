@@ -16,7 +16,7 @@ def is_placeholder(value: str) -> bool:
 
 
 @dataclass
-class Report:
+class ImportReport:
     problems: list[str] = field(default_factory=list)
     steps: list[str] = field(default_factory=list)  # what the user must do before starting
     differences: list[str] = field(default_factory=list)
@@ -27,7 +27,7 @@ class Options:
     """The settings under one prefix. Messages give a setting's full name."""
 
     settings: Properties
-    report: Report
+    report: ImportReport
     prefix: str = ""
     read: set[str] = field(default_factory=set)
 

@@ -10,15 +10,15 @@ from confluent_kafka import KafkaError, KafkaException, TopicCollection
 from confluent_kafka.admin import AclOperation, AdminClient, ConfigResource, ResourceType
 from confluent_kafka.cimpl import NewTopic
 
-from relayd.core.dead_letter import Refusal
-from relayd.core.partition_queues import TopicFacts
+from relayd.core.dead_letter import Rejection
+from relayd.core.partition_queues import TopicInfo
 from relayd.errors import Reason, Transient
 from relayd.kafka.clients import Diagnostics, classify, client_settings
 from relayd.settings.model import KafkaSettings
 
 log = structlog.get_logger()
 
-Verdict: TypeAlias = TopicFacts | Refusal
+TopicStatus: TypeAlias = TopicInfo | Rejection
 
 CURSOR_TOPIC_PREFIX = "relayd.cursor."
 REPLICAS = 3
@@ -56,7 +56,7 @@ class Cluster:
                     f"Cannot reach Kafka at {self.settings.bootstrap_servers}.{self.diagnostics.explanation()}",
                 )
 
-    def describe(self, names: Collection[str]) -> dict[str, Verdict]:
+    def describe(self, names: Collection[str]) -> dict[str, TopicStatus]:
         """What each topic takes, or why it takes nothing. An outage raises, and is never a verdict."""
         if not names:
             return {}
@@ -71,7 +71,7 @@ class Cluster:
             for resource, config in configs.items()
         }
 
-    def _verdict(self, name: str, described: Future[Any], configured: Future[Any]) -> Verdict:
+    def _verdict(self, name: str, described: Future[Any], configured: Future[Any]) -> TopicStatus:
         try:
             topic = described.result()
             allowed = topic.authorized_operations
@@ -79,14 +79,14 @@ class Cluster:
                 return _not_authorized(name)
             config = {key: entry.value for key, entry in configured.result().items()}
         except KafkaException as error:
-            return self._refusal(name, error.args[0])
+            return self._rejection(name, error.args[0])
         if not topic.partitions:
             return _missing(name)
         now = int(time.time() * 1000)
         before, after = (
             int(config.get(f"message.timestamp.{side}.max.ms") or 2**63) for side in ("before", "after")
         )
-        return TopicFacts(
+        return TopicInfo(
             len(topic.partitions),
             min(int(config.get("max.message.bytes") or 1_048_588), self._largest) - _FRAMING,
             "compact" in (config.get("cleanup.policy") or ""),
@@ -97,14 +97,14 @@ class Cluster:
             str(topic.topic_id),
         )
 
-    def _refusal(self, name: str, error: KafkaError) -> Refusal:
+    def _rejection(self, name: str, error: KafkaError) -> Rejection:
         match error.code():
             case KafkaError.UNKNOWN_TOPIC_OR_PART | KafkaError._UNKNOWN_TOPIC:
                 return _missing(name)
             case KafkaError.TOPIC_AUTHORIZATION_FAILED:
                 return _not_authorized(name)
             case KafkaError.TOPIC_EXCEPTION:
-                return Refusal(
+                return Rejection(
                     Reason.ILLEGAL_TOPIC, f"Kafka does not allow a topic named {name}: {error.str()}"
                 )
         raise classify(error)
@@ -128,12 +128,12 @@ class Cluster:
                 raise
             return {}
 
-    def look_up(self, names: Collection[str]) -> dict[str, Verdict]:
+    def look_up(self, names: Collection[str]) -> dict[str, TopicStatus]:
         """Like `describe` for topics that events go to, creating the missing ones where that is allowed."""
-        reserved = Refusal(
+        reserved = Rejection(
             Reason.ILLEGAL_TOPIC, f"topics that start with {CURSOR_TOPIC_PREFIX} are relayd's own"
         )
-        verdicts: dict[str, Verdict] = {n: reserved for n in names if n.startswith(CURSOR_TOPIC_PREFIX)}
+        verdicts: dict[str, TopicStatus] = {n: reserved for n in names if n.startswith(CURSOR_TOPIC_PREFIX)}
         verdicts |= self.describe([name for name in names if name not in verdicts])
         missing = _missing_among(verdicts)
         if not (missing and self.creates_topics()):
@@ -141,7 +141,7 @@ class Cluster:
         errors = self.create(missing)
         for name, error in errors.items():
             detail = f"topic {name} does not exist, and relayd could not create it: {error.str()}"
-            verdicts[name] = Refusal(Reason.MISSING_TOPIC, detail)
+            verdicts[name] = Rejection(Reason.MISSING_TOPIC, detail)
         return verdicts | self.await_topics([name for name in missing if name not in errors])
 
     def creates_topics(self) -> bool:
@@ -199,7 +199,7 @@ class Cluster:
                     errors[topic.topic] = error
         return errors
 
-    def await_topics(self, names: Collection[str]) -> dict[str, Verdict]:
+    def await_topics(self, names: Collection[str]) -> dict[str, TopicStatus]:
         deadline = time.monotonic() + TIMEOUT
         verdicts = self.describe(names)
         while (missing := _missing_among(verdicts)) and time.monotonic() < deadline:
@@ -208,10 +208,10 @@ class Cluster:
         return verdicts
 
 
-def for_delivery(name: str, verdict: Verdict, delivery: str) -> Verdict:
+def for_delivery(name: str, verdict: TopicStatus, delivery: str) -> TopicStatus:
     """Only a transaction can fence a relay that was paused, whose late repeat compaction would keep for good."""
-    if isinstance(verdict, TopicFacts) and verdict.compacted and delivery != "exactly_once":
-        return Refusal(
+    if isinstance(verdict, TopicInfo) and verdict.compacted and delivery != "exactly_once":
+        return Rejection(
             Reason.COMPACTED_TOPIC,
             f"topic {name} is compacted, so a repeat that arrives late would stay as its key's last value; "
             "set `delivery: exactly_once`",
@@ -223,17 +223,19 @@ def _refused_for(errors: Mapping[str, KafkaError], *codes: int) -> list[str]:
     return [name for name, error in errors.items() if error.code() in codes]
 
 
-def _missing(name: str) -> Refusal:
-    return Refusal(
+def _missing(name: str) -> Rejection:
+    return Rejection(
         Reason.MISSING_TOPIC, f"topic {name} does not exist; create it, or set kafka.create_topics"
     )
 
 
-def _not_authorized(name: str) -> Refusal:
-    return Refusal(Reason.NOT_AUTHORIZED, f"relayd needs the ACLs Write and DescribeConfigs on topic {name}")
+def _not_authorized(name: str) -> Rejection:
+    return Rejection(
+        Reason.NOT_AUTHORIZED, f"relayd needs the ACLs Write and DescribeConfigs on topic {name}"
+    )
 
 
-def _missing_among(verdicts: Mapping[str, Verdict]) -> list[str]:
+def _missing_among(verdicts: Mapping[str, TopicStatus]) -> list[str]:
     return [
-        name for name, v in verdicts.items() if isinstance(v, Refusal) and v.cause == Reason.MISSING_TOPIC
+        name for name, v in verdicts.items() if isinstance(v, Rejection) and v.cause == Reason.MISSING_TOPIC
     ]

@@ -13,7 +13,7 @@ from relayd.errors import NeedsOperator, Reason, Transient
 from relayd.kafka.admin import TIMEOUT, Cluster
 from relayd.kafka.clients import Diagnostics, consumer_settings
 
-Place: TypeAlias = tuple[str, int]  # topic and partition
+PartitionId: TypeAlias = tuple[str, int]  # topic and partition
 
 OPEN_TRANSACTION = 70.0  # seconds; a broker aborts a dead producer's after 60
 _LARGE = 16 << 10
@@ -21,7 +21,7 @@ _LARGE = 16 << 10
 
 def offsets(
     cluster: Cluster, partitions: Mapping[str, int], *, end: bool, committed: bool = False
-) -> dict[Place, int]:
+) -> dict[PartitionId, int]:
     """Unless `committed`, the end counts open transactions: another producer's may hide records of relayd's."""
     spec = OffsetSpec.latest() if end else OffsetSpec.earliest()  # type: ignore[no-untyped-call]
     wanted = {TopicPartition(topic, at): spec for topic, count in partitions.items() for at in range(count)}
@@ -39,7 +39,7 @@ def offsets(
 
 
 def read(
-    cluster: Cluster, spans: Mapping[Place, range], page_size: int = 2048
+    cluster: Cluster, spans: Mapping[PartitionId, range], page_size: int = 2048
 ) -> Generator[list[Any], None, None]:
     """Pages of the messages at these offsets. Each page is of one partition, and they are in order for each."""
     ends = {place: span.stop for place, span in spans.items() if span}
@@ -55,7 +55,7 @@ def read(
         "queued.max.messages.kbytes": 16 << 10,
         "queued.min.messages": 30_000,
     }
-    patience = cluster.settings.stall_timeout + OPEN_TRANSACTION
+    answer_timeout = cluster.settings.stall_timeout + OPEN_TRANSACTION
     with closing(Consumer(config)) as consumer:
         consumer.assign([TopicPartition(*place, spans[place].start) for place in ends])
         heard_at, count = time.monotonic(), 16
@@ -72,12 +72,12 @@ def read(
                     if page:
                         yield page
                         heard_at = time.monotonic()
-            if ends and time.monotonic() - heard_at > patience:
+            if ends and time.monotonic() - heard_at > answer_timeout:
                 topic, partition = next(iter(ends))
                 raise Transient(
                     Reason.KAFKA,
-                    f"Partition {partition} of topic {topic} gave nothing for {patience:g} s. A producer may have "
-                    f"left a transaction open on it.{diagnostics.explanation()}",
+                    f"Partition {partition} of topic {topic} gave nothing for {answer_timeout:g} s. A producer may "
+                    f"have left a transaction open on it.{diagnostics.explanation()}",
                 )
 
 
@@ -87,7 +87,7 @@ def _by_place(messages: list[Message]) -> Iterator[tuple[Any, list[Any]]]:
             yield (topic, partition), list(page)
 
 
-def _records(messages: list[Any], place: Place, end: int) -> tuple[list[Any], bool]:
+def _records(messages: list[Any], place: PartitionId, end: int) -> tuple[list[Any], bool]:
     """Those that are records before the end, and whether the end was reached."""
     records: list[Any] = []
     for message in messages:

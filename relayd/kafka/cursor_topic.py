@@ -12,9 +12,9 @@ from typing import NamedTuple, Self
 import msgspec
 from confluent_kafka import Consumer, KafkaError, TopicPartition
 
-from relayd.core.checkpoint import CURSOR_VERSION, CursorRecord
-from relayd.core.dead_letter import Refusal
-from relayd.core.partition_queues import TopicFacts
+from relayd.core.checkpoint import CHECKPOINT_VERSION, CheckpointRecord
+from relayd.core.dead_letter import Rejection
+from relayd.core.partition_queues import TopicInfo
 from relayd.errors import RECOVER, NeedsOperator, Reason, Transient
 from relayd.kafka.admin import CURSOR_TOPIC_PREFIX, Cluster
 from relayd.kafka.clients import Diagnostics, consumer_settings
@@ -39,13 +39,13 @@ class CursorAddress(NamedTuple):
         return (f"{self.id}/{epoch}" if epoch else self.id).encode()
 
 
-def find_topic(cluster: Cluster, address: CursorAddress) -> TopicFacts | None:
+def find_topic(cluster: Cluster, address: CursorAddress) -> TopicInfo | None:
     """None if it does not exist. Raises if it cannot serve."""
     name = address.topic
     verdict = cluster.describe([name])[name]
-    if isinstance(verdict, Refusal) and verdict.cause == Reason.MISSING_TOPIC:
+    if isinstance(verdict, Rejection) and verdict.cause == Reason.MISSING_TOPIC:
         return None
-    if isinstance(verdict, Refusal) or not health(cluster, [name])[name].readable:
+    if isinstance(verdict, Rejection) or not health(cluster, [name])[name].readable:
         raise _not_authorized(cluster.settings, address, "may not use it")
     if verdict.expires:
         raise NeedsOperator(
@@ -72,12 +72,12 @@ def create_topic(cluster: Cluster, address: CursorAddress, *, validate_only: boo
         cluster.await_topics([name])
 
 
-def ensure_topic(cluster: Cluster, address: CursorAddress) -> TopicFacts:
-    if (facts := find_topic(cluster, address)) is None:
+def ensure_topic(cluster: Cluster, address: CursorAddress) -> TopicInfo:
+    if (info := find_topic(cluster, address)) is None:
         create_topic(cluster, address)
-    if (facts := facts or find_topic(cluster, address)) is None:
+    if (info := info or find_topic(cluster, address)) is None:
         raise Transient(Reason.KAFKA, f"Topic {address.topic} was created, and has not yet appeared.")
-    return facts
+    return info
 
 
 def _not_authorized(settings: KafkaSettings, address: CursorAddress, found: str) -> NeedsOperator:
@@ -92,7 +92,7 @@ def _not_authorized(settings: KafkaSettings, address: CursorAddress, found: str)
 
 def read_cursor(
     cluster: Cluster, address: CursorAddress, epoch: int, *, committed_within: float | None = None
-) -> CursorRecord | None:
+) -> CheckpointRecord | None:
     """The newest checkpoint of the highest epoch. The search goes back until it has one of `epoch` or later.
 
     With `committed_within`, it waits that many seconds for open transactions, and leaves out aborted ones.
@@ -153,10 +153,10 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def _decode(value: bytes, address: CursorAddress) -> CursorRecord:
+def _decode(value: bytes, address: CursorAddress) -> CheckpointRecord:
     try:
-        if (version := msgspec.json.decode(value, type=_Versioned).version) <= CURSOR_VERSION:
-            return msgspec.json.decode(value, type=CursorRecord)
+        if (version := msgspec.json.decode(value, type=_Versioned).version) <= CHECKPOINT_VERSION:
+            return msgspec.json.decode(value, type=CheckpointRecord)
     except msgspec.DecodeError:
         raise NeedsOperator(
             Reason.CURSOR_LOST,
@@ -166,5 +166,5 @@ def _decode(value: bytes, address: CursorAddress) -> CursorRecord:
     raise NeedsOperator(
         Reason.SCHEMA_VERSION,
         f"The checkpoint in topic {address.topic} has format {version}, and this relayd reads up to format "
-        f"{CURSOR_VERSION}. Upgrade relayd.",
+        f"{CHECKPOINT_VERSION}. Upgrade relayd.",
     )

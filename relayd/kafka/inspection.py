@@ -22,7 +22,7 @@ from relayd.kafka.clients import Diagnostics, client_settings, consumer_settings
 from relayd.kafka.consumer import offsets
 from relayd.settings.model import KafkaSettings
 
-PATIENCE = 5.0
+LONGEST_WAIT = 5.0
 
 
 class Health(NamedTuple):
@@ -77,7 +77,7 @@ def transaction_refusal(settings: KafkaSettings, transactional_id: str) -> Kafka
     )
     try:
         producer.list_topics(timeout=TIMEOUT)  # with no connection yet, it would wait half a second
-        producer.init_transactions(PATIENCE)
+        producer.init_transactions(LONGEST_WAIT)
     except KafkaException as failure:
         error: KafkaError = failure.args[0]
         return error
@@ -94,7 +94,7 @@ def oldest_keys(settings: KafkaSettings, partitions: Mapping[str, int]) -> Itera
     with closing(Consumer(config)) as consumer:
         consumer.list_topics(timeout=TIMEOUT)  # likewise
         consumer.assign([TopicPartition(*place, OFFSET_BEGINNING) for place in unseen])
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + LONGEST_WAIT
         while unseen and time.monotonic() < deadline:
             for message in consumer.consume(1000, 0.01):
                 place = message.topic() or "", message.partition() or 0

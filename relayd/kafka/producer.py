@@ -9,9 +9,9 @@ import confluent_kafka
 import msgspec
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from relayd.core.ack_tracker import Report
-from relayd.core.checkpoint import CursorRecord
-from relayd.core.partition_queues import Lanes
+from relayd.core.ack_tracker import DeliveryReport
+from relayd.core.checkpoint import CheckpointRecord
+from relayd.core.partition_queues import PartitionQueues
 from relayd.errors import Reason, Transient
 from relayd.kafka.admin import LARGEST_REQUEST
 from relayd.kafka.clients import Diagnostics, classify, client_settings
@@ -43,7 +43,7 @@ _REQUIRED: dict[str, Any] = {
 }
 
 
-class Publisher:
+class KafkaProducer:
     """At least once."""
 
     open = True  # whether records may be produced now
@@ -60,7 +60,7 @@ class Publisher:
             int(config["batch.size"]), max(smallest_limit * 9 // 10, 1)
         )
         self._producer = Producer(config)
-        self.lanes = Lanes(self._producer.produce, PARTITIONERS[settings.partitioner])
+        self.queues = PartitionQueues(self._producer.produce, PARTITIONERS[settings.partitioner])
 
     def _mode(self, settings: KafkaSettings) -> dict[str, Any]:
         # Otherwise librdkafka gives up on a record and sends the later ones.
@@ -68,20 +68,20 @@ class Publisher:
 
     def poll(self) -> None:
         """Take the records that wait in the lanes, and serve the acknowledgements that have come."""
-        self.lanes.hand_over()
+        self.queues.hand_over()
         self._producer.poll(0)
 
     def flush(self, timeout: float) -> None:
         """Send what lingers, and serve acknowledgements until all are in or the time is up."""
         self._producer.flush(timeout)
 
-    def commit(self, record: CursorRecord, obsolete_epoch: int | None = None) -> Iterator[None]:
+    def commit(self, record: CheckpointRecord, obsolete_epoch: int | None = None) -> Iterator[None]:
         """Write a checkpoint, and then remove that of `obsolete_epoch`. Yields while it waits."""
         yield from self._write(record.epoch, msgspec.json.encode(record))
         if obsolete_epoch is not None:
             yield from self._write(obsolete_epoch, None)
 
-    def commit_now(self, record: CursorRecord, obsolete_epoch: int | None) -> None:
+    def commit_now(self, record: CheckpointRecord, obsolete_epoch: int | None) -> None:
         deadline = time.monotonic() + self._timeout
         for _ in self.commit(record, obsolete_epoch):
             if time.monotonic() > deadline:
@@ -93,8 +93,8 @@ class Publisher:
 
     def _write(self, epoch: int, value: bytes | None) -> Iterator[None]:
         """One record at a time, so that none can be lost behind a later one."""
-        topic, reports = self._address.topic, list[tuple[object, Report]]()
-        self.lanes.produce(topic, value, self._address.key(epoch), 0, lambda *report: reports.append(report))
+        topic, reports = self._address.topic, list[tuple[object, DeliveryReport]]()
+        self.queues.produce(topic, value, self._address.key(epoch), 0, lambda *report: reports.append(report))
         while True:
             self._hurry()
             if reports:
@@ -117,10 +117,10 @@ class Publisher:
             self._producer.purge()
             self._producer.poll(0)
         # The producer's own `close` can wait for ever. Dropping the last reference cannot.
-        del self._producer, self.lanes.produce
+        del self._producer, self.queues.produce
 
 
-class TransactionalPublisher(Publisher):
+class TransactionalProducer(KafkaProducer):
     """Exactly once. A transaction is always open, and costs nothing until it has a record."""
 
     longest_wait = 0
@@ -136,7 +136,7 @@ class TransactionalPublisher(Publisher):
     def _hurry(self) -> None:
         self.flush(0.05)
 
-    def commit(self, record: CursorRecord, obsolete_epoch: int | None = None) -> Iterator[None]:
+    def commit(self, record: CheckpointRecord, obsolete_epoch: int | None = None) -> Iterator[None]:
         """Call with `open` False, once Kafka has acknowledged every record.
 
         The checkpoint goes in last, so that a stray commit of this transaction can repeat events but not lose any.

@@ -12,7 +12,7 @@ from typing import Any
 from relayd.core.pgoutput import decoding
 from relayd.errors import Reason
 from relayd.mapping import functions, type_oids
-from relayd.mapping.connect_converters import Source, Unsupported, converter
+from relayd.mapping.connect_converters import ConnectField, Unsupported, converter
 from relayd.mapping.model import (
     Capture,
     Debezium,
@@ -29,11 +29,9 @@ from relayd.mapping.model import (
     constant,
     describe,
 )
-from relayd.mapping.row import Column, Layout
+from relayd.mapping.row import MESSAGE_COLUMNS, Column, TableSchema
 from relayd.text import suggestion
 
-# No column of a table can have an empty name.
-MESSAGE_LAYOUT: Layout = (Column("", type_oids.JSON),)
 _CONTENT = Name("")
 _BOOLEANS = {"t": "true", "true": "true", "yes": "true", "on": "true", "1": "true"} | dict.fromkeys(
     ("f", "false", "no", "off", "0"), "false"
@@ -49,12 +47,12 @@ _DECODERS: dict[Decoding, Callable[[bytes, str], bytes]] = {
 class Compiler:
     """Builds one function. `strict` code raises where a value is absent; other code gives None."""
 
-    def __init__(self, layout: Layout, zone: tzinfo) -> None:
-        self.layout = layout
+    def __init__(self, columns: TableSchema, zone: tzinfo) -> None:
+        self.columns = columns
         self.zone = zone
         self.needs: set[int] = set()
         self.problems: dict[str, None] = {}
-        self._indexes = {column.name: index for index, column in enumerate(layout)}
+        self._indexes = {column.name: index for index, column in enumerate(columns)}
         self._constants: dict[str, Any] = {}
         self._documents: dict[tuple[Expression, tuple[str, ...]], str] = {}
         self._temporaries = 0
@@ -104,13 +102,13 @@ class Compiler:
 
     def column(self, expression: Expression) -> Column | None:
         if isinstance(expression, Name) and expression.name in self._indexes:
-            return self.layout[self._indexes[expression.name]]
+            return self.columns[self._indexes[expression.name]]
         return None
 
     def lacks(self, expression: Expression) -> bool:
         """Whether this is a default that does not apply to the table."""
         optional = isinstance(expression, Name) and expression.optional
-        return optional and self.layout != MESSAGE_LAYOUT and self.column(expression) is None
+        return optional and self.columns != MESSAGE_COLUMNS and self.column(expression) is None
 
     def spellings(self, subject: Expression, written: str, where: str) -> list[bytes]:
         """How a row spells a value that the configuration compares it with."""
@@ -174,7 +172,7 @@ class Compiler:
     def json(self, expression: Expression, strict: bool) -> str:
         """The value as JSON text, by its own type."""
         what = self.what(expression)
-        if isinstance(expression, Name) and self.layout == MESSAGE_LAYOUT:
+        if isinstance(expression, Name) and self.columns == MESSAGE_COLUMNS:
             expression = Member(_CONTENT, (expression.name,), where=expression.where)
         if isinstance(expression, Member):
             return self._member(expression, strict, functions.member_json)
@@ -218,7 +216,7 @@ class Compiler:
                     f"c{index}", lambda value: f"{self.bind(binascii.unhexlify)}({value}[2:])"
                 )
             return f"c{index}"
-        if self.layout == MESSAGE_LAYOUT:
+        if self.columns == MESSAGE_COLUMNS:
             return self._message_member(name, strict and not name.optional)
         if name.optional:
             return "None"
@@ -278,13 +276,13 @@ class Compiler:
         for field in (settings.source, *(field for _, field in settings.envelope)):
             if column := self.column(field):
                 self.text(field)
-                sources.append(Source(column))
+                sources.append(ConnectField(column))
                 codes.append(f"c{self._indexes[column.name]}")
             else:
                 typed = settings.converter.startswith("json") and (
-                    isinstance(field, Member) or (isinstance(field, Name) and self.layout == MESSAGE_LAYOUT)
+                    isinstance(field, Member) or (isinstance(field, Name) and self.columns == MESSAGE_COLUMNS)
                 )
-                sources.append(Source(Column(describe(field), type_oids.TEXT), is_member=typed))
+                sources.append(ConnectField(Column(describe(field), type_oids.TEXT), is_member=typed))
                 codes.append(self.json(field, strict) if typed else self.text(field, strict=strict))
         if settings.envelope and settings.envelope_name is not None:
             codes.append(self.text(settings.envelope_name))

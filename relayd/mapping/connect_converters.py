@@ -17,7 +17,7 @@ _JAVA_BLANKS = bytes(range(0x21))
 _WRAPPED = b'{"schema":%b,"payload":%b}'
 
 
-class Source(NamedTuple):
+class ConnectField(NamedTuple):
     """A column's value comes as Postgres spells it. A member of a document comes as its JSON."""
 
     column: Column
@@ -28,7 +28,9 @@ class Unsupported(Exception):
     """The column's type is one whose bytes relayd cannot reproduce."""
 
 
-def converter(settings: Debezium, sources: Sequence[Source], what: str) -> Callable[..., bytes | None] | None:
+def converter(
+    settings: Debezium, sources: Sequence[ConnectField], what: str
+) -> Callable[..., bytes | None] | None:
     """The function takes a value for each source: the field, then the envelope's fields, then its name.
 
     None means that the field's value needs no change.
@@ -89,7 +91,7 @@ def _whole_value(settings: Debezium, column: Column, kind: ConnectType) -> Calla
     return lambda value: form % (for_null if value is None else to_json(value))
 
 
-def _part(settings: Debezium, source: Source, what: str, *, expands: bool = False) -> _Part:
+def _part(settings: Debezium, source: ConnectField, what: str, *, expands: bool = False) -> _Part:
     column = source.column
     kind = _type(column, settings)
     schema, default, to_json = jackson(kind.schema(column)), kind.default(column), kind.json
@@ -116,7 +118,7 @@ def _part(settings: Debezium, source: Source, what: str, *, expands: bool = Fals
     return member if source.is_member else part
 
 
-def _envelope(settings: Debezium, sources: Sequence[Source], what: str) -> Callable[..., bytes]:
+def _envelope(settings: Debezium, sources: Sequence[ConnectField], what: str) -> Callable[..., bytes]:
     names = [jackson(name) for name in ("payload", *(name for name, _ in settings.envelope))]
     parts = [_part(settings, s, what, expands=settings.expand_json and i == 0) for i, s in enumerate(sources)]
     names = [name.replace(b"%", b"%%") for name in names]

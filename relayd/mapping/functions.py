@@ -15,9 +15,8 @@ from typing import NoReturn, TypeAlias
 import msgspec
 
 from relayd.errors import Reason
-from relayd.mapping.record import Unroutable
+from relayd.mapping.record import Headers, Unroutable
 
-Headers: TypeAlias = list[tuple[str, bytes | None]]
 Members: TypeAlias = dict[str, msgspec.Raw]
 
 OWN_HEADER_PREFIX = "relayd-"

@@ -7,12 +7,12 @@ from relayd.mapping.functions import HEADER_OVERHEAD
 # A server restored from a disk snapshot uses positions again, and nothing in it shows that. Only the time does.
 COMMIT_TIME_HEADER = "relayd-commit-time"
 POSITION_HEADER = "relayd-position"
-STAMP_BYTES = len(COMMIT_TIME_HEADER) + 16 + len(POSITION_HEADER) + 59 + 2 * HEADER_OVERHEAD
+POSITION_HEADER_BYTES = len(COMMIT_TIME_HEADER) + 16 + len(POSITION_HEADER) + 59 + 2 * HEADER_OVERHEAD
 
-Stamps: TypeAlias = tuple[tuple[str, bytes], tuple[str, bytes]]  # the last two headers of a record
+PositionHeaders: TypeAlias = tuple[tuple[str, bytes], tuple[str, bytes]]  # the last two headers of a record
 
 
-def stamps(position: bytes | None, committed_at: float) -> Stamps | None:
+def position_headers(position: bytes | None, committed_at: float) -> PositionHeaders | None:
     if position is None:
         return None
     return (COMMIT_TIME_HEADER, b"%d" % round(committed_at * 1e6)), (POSITION_HEADER, position)

@@ -1,6 +1,13 @@
 """The verdict that one row cannot become a record."""
 
+from typing import TypeAlias
+
 from relayd.errors import Reason
+
+Headers: TypeAlias = list[tuple[str, bytes | None]]
+# Topics, key, value, headers, partition (-1: by key), timestamp in milliseconds (0: now), and an upper bound
+# on the bytes that key, value and headers take in a Kafka record. A plain tuple, since it is made per event.
+Record: TypeAlias = tuple[tuple[str, ...], bytes | None, bytes | None, Headers, int, int, int]
 
 
 class Unroutable(Exception):

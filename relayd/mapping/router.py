@@ -7,12 +7,12 @@ function written for just those columns and routes.
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 from relayd.errors import Reason
 from relayd.mapping import functions, type_oids
-from relayd.mapping.compiler import MESSAGE_LAYOUT, Compiler
-from relayd.mapping.functions import HEADER_OVERHEAD, Headers
+from relayd.mapping.compiler import Compiler
+from relayd.mapping.functions import HEADER_OVERHEAD
 from relayd.mapping.matching import all_of, choose_route
 from relayd.mapping.model import (
     Capture,
@@ -31,16 +31,10 @@ from relayd.mapping.model import (
     constant,
     unconverted,
 )
-from relayd.mapping.position_headers import STAMP_BYTES, Stamps
-from relayd.mapping.record import Unroutable
-from relayd.mapping.row import Layout, Row, renamed
+from relayd.mapping.position_headers import POSITION_HEADER_BYTES, PositionHeaders
+from relayd.mapping.record import Record, Unroutable
+from relayd.mapping.row import Row, TableSchema, renamed
 from relayd.mapping.topic_names import topic_fault
-
-__all__ = ["MESSAGE_LAYOUT", "Plan", "Routed", "Router", "Unroutable"]
-
-# Topics, key, value, headers, partition (-1: by key), timestamp in milliseconds (0: now), and an upper bound
-# on the bytes that key, value and headers take in a Kafka record. A plain tuple, since it is made per event.
-Routed: TypeAlias = tuple[tuple[str, ...], bytes | None, bytes | None, Headers, int, int, int]
 
 _RECORD_OVERHEAD = 12  # varints for the key's length, the value's length and the number of headers
 _TOPIC_CACHE_ENTRIES = 4096
@@ -54,24 +48,24 @@ class Router:
         self.reserved_topics = reserved_topics
         self.now = now
 
-    def check(self, layout: Layout) -> list[str]:
+    def check(self, columns: TableSchema) -> list[str]:
         """What is wrong with the mapping, given this table."""
-        return self.plan(layout).problems
+        return self.plan(columns).problems
 
-    def plan(self, layout: Layout) -> "Plan":
+    def plan(self, columns: TableSchema) -> "Plan":
         """Never raises: rows that need a column which the layout lacks are unroutable."""
-        return Plan(self, renamed(layout, self.mapping.renamed_columns))
+        return Plan(self, renamed(columns, self.mapping.renamed_columns))
 
 
 class Plan:
     """`route(row, stamps)` gives a record, or None for a dropped row. It raises only `Unroutable`."""
 
-    def __init__(self, router: Router, layout: Layout) -> None:
+    def __init__(self, router: Router, columns: TableSchema) -> None:
         self._router = router
         self._mapping = router.mapping
-        self._layout = layout
+        self._columns = columns
         self._pieces: dict[Expression, Callable[[Row], Any]] = {}
-        compiler = Compiler(layout, self._mapping.zone)
+        compiler = Compiler(columns, self._mapping.zone)
         body = _RouteWriter(compiler, router).body()
         if self._mapping.id is not None:
             compiler.text(self._mapping.id)
@@ -81,7 +75,7 @@ class Plan:
         if self._mapping.key is not None:
             compiler.text(self._mapping.key)
         self.needs = frozenset(compiler.needs)
-        self.route: Callable[[Row, Stamps | None], Routed | None] = compiler.function(
+        self.route: Callable[[Row, PositionHeaders | None], Record | None] = compiler.function(
             "row, stamps",
             [
                 "try:",
@@ -93,9 +87,9 @@ class Plan:
         )
 
     @cached_property
-    def route_frame(self) -> Callable[[bytes, Stamps | None], Routed | None]:
+    def route_frame(self) -> Callable[[bytes, PositionHeaders | None], Record | None]:
         """Like `route`, straight from an Insert frame. Its `Unroutable` names no key or topics."""
-        compiler = Compiler(self._layout, self._mapping.zone)
+        compiler = Compiler(self._columns, self._mapping.zone)
         body = _RouteWriter(compiler, self._router).body()
         if conditions := self._mapping.new_rows:
             body = [f"if not ({all_of(compiler, conditions)}):", "    return None", *body]
@@ -109,7 +103,7 @@ class Plan:
 
     @cached_property
     def _is_new(self) -> Callable[[Row], object]:
-        compiler = Compiler(self._layout, self._mapping.zone)
+        compiler = Compiler(self._columns, self._mapping.zone)
         return compiler.function("row", [f"return {all_of(compiler, self._mapping.new_rows)}"])
 
     def event_id(self, row: Row) -> str | None:
@@ -125,12 +119,12 @@ class Plan:
 
     @cached_property
     def _choose(self) -> Callable[[Row], int]:
-        compiler = Compiler(self._layout, self._mapping.zone)
+        compiler = Compiler(self._columns, self._mapping.zone)
         return compiler.function("row", [f"return {choose_route(compiler, self._mapping.routes)}"])
 
     def _value(self, expression: Expression, row: Row) -> bytes | None:
         if expression not in self._pieces:
-            compiler = Compiler(self._layout, self._mapping.zone)
+            compiler = Compiler(self._columns, self._mapping.zone)
             self._pieces[expression] = compiler.function("row", [f"return {compiler.text(expression)}"])
         with suppress(Unroutable):
             value: bytes | None = self._pieces[expression](row)
@@ -330,7 +324,12 @@ class _RouteWriter:
             lines += self._header(header)
         if mapping.headers_from is not None and not compiler.lacks(mapping.headers_from):
             lines += self._spread(mapping.headers_from)
-        return [*lines, "if stamps is not None:", "    headers += stamps", f"    size += {STAMP_BYTES}"]
+        return [
+            *lines,
+            "if stamps is not None:",
+            "    headers += stamps",
+            f"    size += {POSITION_HEADER_BYTES}",
+        ]
 
     def _header(self, header: Header) -> list[str]:
         compiler = self._compiler

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
+from relayd.mapping import type_oids
+
 # Each value as its type's output function spells it, in UTF-8; None is NULL. Every connection pins
 # DateStyle=ISO, TimeZone=UTC and bytea_output=hex, so a row is the same whether streamed or selected.
 Row: TypeAlias = Sequence[bytes | None]
@@ -17,13 +19,16 @@ class Column(NamedTuple):
     default: str | None = None  # as pg_get_expr spells it
 
 
-Layout: TypeAlias = tuple[Column, ...]
+TableSchema: TypeAlias = tuple[Column, ...]
+
+# A logical message is a row of one column. No column of a table can have an empty name.
+MESSAGE_COLUMNS: TableSchema = (Column("", type_oids.JSON),)
 
 
-def renamed(layout: Layout, renames: Collection[tuple[str, str]]) -> Layout:
+def renamed(columns: TableSchema, renames: Collection[tuple[str, str]]) -> TableSchema:
     """With today's names. `renames` are pairs of old and new, and may form chains, in any order."""
-    names = [column.name for column in layout]
+    names = [column.name for column in columns]
     for old, new in [*renames] * len(renames):
         if old in names and new not in names:
             names[names.index(old)] = new
-    return tuple(column._replace(name=name) for column, name in zip(layout, names, strict=True))
+    return tuple(column._replace(name=name) for column, name in zip(columns, names, strict=True))

@@ -8,7 +8,7 @@ import psycopg
 
 from relayd.core.lsn import END_OF_LOG
 from relayd.errors import ConfigError
-from relayd.mapping.row import Column, Layout
+from relayd.mapping.row import Column, TableSchema
 from relayd.postgres.connection import Connection, describe
 from relayd.settings.model import Settings
 
@@ -53,7 +53,7 @@ class Table(NamedTuple):
     descendants: list[int]
     membership: int | None  # None if it is not in the publication
     filtered: bool  # by a row filter or a column list
-    layout: Layout  # the columns that the stream carries
+    columns: TableSchema  # the columns that the stream carries
     generated: list[str]  # those that it does not
     leaves: dict[
         int, Leaf
@@ -66,7 +66,7 @@ class Table(NamedTuple):
 class Server(NamedTuple):
     flushed_lsn: int
     standby_lsn: int  # every standby that could inherit the slot has the log up to here
-    holder_pid: int | None  # of the session with the slot's advisory lock
+    leader_pid: int | None  # of the session with the slot's advisory lock
     synchronous_standby_names: str
     wal_level: str
     system_id: str | None  # None if the role may not ask
@@ -115,7 +115,7 @@ def read_catalog(conn: Connection, settings: Settings) -> Catalog:
 
 def read_server(conn: Connection, slot: str) -> Server:
     # A standby can be given a copy of a logical slot only if it sends feedback, which shows as an xmin.
-    flushed, standby, holder, names, level = conn.one(
+    flushed, standby, leader, names, level = conn.one(
         """SELECT pg_current_wal_flush_lsn() - '0/0',
                   (SELECT min(restart_lsn - '0/0') FROM pg_replication_slots
                    WHERE slot_type = 'physical' AND (xmin IS NOT NULL OR catalog_xmin IS NOT NULL)),
@@ -126,7 +126,7 @@ def read_server(conn: Connection, slot: str) -> Server:
         lock_key(slot),
     )
     return Server(
-        int(flushed), END_OF_LOG if standby is None else int(standby), holder, names, level, conn.system_id
+        int(flushed), END_OF_LOG if standby is None else int(standby), leader, names, level, conn.system_id
     )
 
 
@@ -221,9 +221,9 @@ def read_table(conn: Connection, table: str, publication: str = "", where: str =
         ) from None
     if row is None:
         return None
-    columns = conn.execute(_COLUMNS, {"oid": row[0]}).fetchall()
-    layout = tuple(Column(*column) for generated, *column in columns if not generated)
-    found = Table._make((*row, layout, [column[1] for column in columns if column[0]], {}, []))
+    found_columns = conn.execute(_COLUMNS, {"oid": row[0]}).fetchall()
+    columns = tuple(Column(*column) for generated, *column in found_columns if not generated)
+    found = Table._make((*row, columns, [column[1] for column in found_columns if column[0]], {}, []))
     if found.kind == "p" or found.membership == 0:
         found.leaves.update(read_leaves(conn, found.oid))
     if found.kind == "p":

@@ -61,15 +61,15 @@ class ServerFull(Transient):
 class Connection(psycopg.Connection[TupleRow]):
     """Gives up on a server that is connected but silent, which TCP alone does not notice behind a proxy."""
 
-    patience: float | None = None
+    answer_timeout: float | None = None
 
     def wait(self, gen: PQGen[RV], interval: float = 0.1, timeout: float | None = None) -> RV:
         try:
-            return super().wait(gen, interval, timeout or self.patience)
+            return super().wait(gen, interval, timeout or self.answer_timeout)
         except psycopg.errors._WaitTimeout:
             self.close()
             raise Transient(
-                Reason.POSTGRES_STALLED, f"Postgres gave no answer in {self.patience:g} s."
+                Reason.POSTGRES_STALLED, f"Postgres gave no answer in {self.answer_timeout:g} s."
             ) from None
 
     def one(self, query: Any, params: Any = None) -> TupleRow:
@@ -102,7 +102,7 @@ class Connection(psycopg.Connection[TupleRow]):
 
 
 def connect(
-    settings: PostgresSettings, *, replication: bool = False, patience: float | None = None
+    settings: PostgresSettings, *, replication: bool = False, answer_timeout: float | None = None
 ) -> Connection:
     """An autocommit connection to the primary. With `patience`, no statement is waited for longer than that."""
     params: dict[str, Any] = conninfo_to_dict(settings.dsn.get_secret_value())
@@ -127,9 +127,9 @@ def connect(
                 ) from None
         fault = ServerFull if re.search(_FULL, found) else Transient
         raise fault(Reason.POSTGRES, f"Cannot reach Postgres at postgres.dsn: {found}") from None
-    conn.patience = settings.sender_timeout
+    conn.answer_timeout = settings.sender_timeout
     conn.configure(_SESSION)
-    conn.patience = patience
+    conn.answer_timeout = answer_timeout
     return conn
 
 

@@ -14,7 +14,7 @@ from relayd.mapping.row import Column
 from relayd.postgres import partitions
 from relayd.postgres.catalog import Catalog, Table
 from relayd.postgres.connection import stream_name
-from relayd.postgres.schema import OutboxRecord, SlotRecord
+from relayd.postgres.schema import OutboxState, SlotState
 from relayd.settings.model import Settings
 
 # Column names that tell whether applications change a value after the insert. The first pattern wins.
@@ -26,18 +26,18 @@ _NAMES_AN_IDENTITY = re.compile(
 )
 
 
-def require_intact(settings: Settings, record: SlotRecord | None, catalog: Catalog) -> None:
-    for fault in faults(settings, record, catalog):
+def require_no_drift(settings: Settings, slot_state: SlotState | None, catalog: Catalog) -> None:
+    for fault in faults(settings, slot_state, catalog):
         raise fault
 
 
-def faults(settings: Settings, record: SlotRecord | None, catalog: Catalog) -> Iterator[NeedsOperator]:
+def faults(settings: Settings, slot_state: SlotState | None, catalog: Catalog) -> Iterator[NeedsOperator]:
     yield from server_faults(settings, catalog)
-    if record is not None and record.ready:
-        yield from gaps(settings, record, catalog)
+    if slot_state is not None and slot_state.ready:
+        yield from gaps(settings, slot_state, catalog)
     for name, table in catalog.tables.items():
         yield from table_faults(settings, name, table)
-    for outbox in record.outboxes if record else ():
+    for outbox in slot_state.outboxes if slot_state else ():
         if outbox.table_oid and outbox.membership is None:
             yield NeedsOperator(
                 Reason.TABLE_CHANGED,
@@ -45,12 +45,12 @@ def faults(settings: Settings, record: SlotRecord | None, catalog: Catalog) -> I
                 f"name, or it had an unlogged partition or an inheriting table.",
                 RECOVER,
             )
-    if record:  # last, so that the commands which settle this fault can tell that there is no other
-        yield from unstreamed_rows(record, catalog)
+    if slot_state:  # last, so that the commands which settle this fault can tell that there is no other
+        yield from unstreamed_rows(slot_state, catalog)
 
 
-def unstreamed_rows(record: SlotRecord, catalog: Catalog) -> Iterator[NeedsOperator]:
-    for outbox in record.outboxes:
+def unstreamed_rows(slot_state: SlotState, catalog: Catalog) -> Iterator[NeedsOperator]:
+    for outbox in slot_state.outboxes:
         table = catalog.tables.get(outbox.name)
         if table and (names := sorted(leaf.name for leaf in partitions.doubted(outbox, table).values())):
             yield NeedsOperator(
@@ -66,22 +66,22 @@ def trust_command(names: list[str]) -> str:
     return "relayd setup " + " ".join(f"--trust-partition {shlex.quote(name)}" for name in names)
 
 
-def other_cluster(record: SlotRecord, system_id: str | None) -> NeedsOperator | None:
-    if system_id in (None, record.system_id):
+def other_cluster(slot_state: SlotState, system_id: str | None) -> NeedsOperator | None:
+    if system_id in (None, slot_state.system_id):
         return None
     return NeedsOperator(
         Reason.DIFFERENT_CLUSTER,
-        f"Slot {record.slot} was set up on the cluster with system id {record.system_id}, and this is "
+        f"Slot {slot_state.slot} was set up on the cluster with system id {slot_state.system_id}, and this is "
         f"{system_id}: the database was restored, copied or upgraded.",
         RECOVER_OR_COPY,
     )
 
 
-def lapsed(record: SlotRecord, catalog: Catalog) -> list[str]:
+def with_publication_gap(slot_state: SlotState, catalog: Catalog) -> list[str]:
     """The outboxes whose rows are now missing the stream, for a cause that could be undone without a trace."""
     return [
         outbox.name
-        for outbox in record.outboxes
+        for outbox in slot_state.outboxes
         if (table := catalog.tables.get(outbox.name))
         and outbox.membership is not None
         and (table.oid != outbox.table_oid or table.unlogged or (table.kind == "r" and table.descendants))
@@ -115,51 +115,55 @@ def server_faults(settings: Settings, catalog: Catalog) -> Iterator[NeedsOperato
         )
 
 
-def gaps(settings: Settings, record: SlotRecord, catalog: Catalog) -> Iterator[NeedsOperator]:
+def gaps(settings: Settings, slot_state: SlotState, catalog: Catalog) -> Iterator[NeedsOperator]:
     """Signs that events may have been missed since set-up."""
     slot, publication = catalog.slot, catalog.publication
-    if record.open_gap:
-        yield record.open_gap
-    if fault := other_cluster(record, catalog.server.system_id):
+    if slot_state.open_gap:
+        yield slot_state.open_gap
+    if fault := other_cluster(slot_state, catalog.server.system_id):
         yield fault
         return
     if slot is None or slot.invalid:
         found = f"was invalidated ({slot.invalid})" if slot else "existed, and is now missing"
         fix = RECOVER if slot else RECOVER_OR_COPY
         yield NeedsOperator(
-            Reason.SLOT_LOST, f"Slot {record.slot} {found}. A new slot would skip the events since then.", fix
+            Reason.SLOT_LOST,
+            f"Slot {slot_state.slot} {found}. A new slot would skip the events since then.",
+            fix,
         )
-    if record.publication != settings.postgres.publication:
+    if slot_state.publication != settings.postgres.publication:
         yield NeedsOperator(
             Reason.PUBLICATION_CHANGED,
-            f"postgres.publication is {settings.postgres.publication!r}, but slot {record.slot} was set up with "
-            f"{record.publication!r}, and its backlog can be read only through that. Set it back.",
+            f"postgres.publication is {settings.postgres.publication!r}, but slot {slot_state.slot} was set up with "
+            f"{slot_state.publication!r}, and its backlog can be read only through that. Set it back.",
         )
         return
-    if publication is None or publication.oid != record.publication_oid:
+    if publication is None or publication.oid != slot_state.publication_oid:
         found = "was dropped and made again" if publication else "was dropped or renamed"
         yield NeedsOperator(
             Reason.PUBLICATION_CHANGED,
-            f"Publication {record.publication} {found}, so Postgres leaves events out of the stream.",
+            f"Publication {slot_state.publication} {found}, so Postgres leaves events out of the stream.",
             RECOVER,
         )
         return
     # A change of owner also changes the row, and loses nothing.
-    altered = publication.xmin != record.publication_xmin and publication.owner == record.publication_owner
+    altered = (
+        publication.xmin != slot_state.publication_xmin and publication.owner == slot_state.publication_owner
+    )
     if altered or not publication.inserts:
         yield NeedsOperator(
             Reason.PUBLICATION_CHANGED,
-            f"The options of publication {record.publication} were altered, so inserts may have been left out "
+            f"The options of publication {slot_state.publication} were altered, so inserts may have been left out "
             f"of the stream.",
             RECOVER,
         )
-    names = match_outboxes(settings, record, catalog)
-    for outbox in record.outboxes:
+    names = match_outboxes(settings, slot_state, catalog)
+    for outbox in slot_state.outboxes:
         yield from _outbox_gaps(settings, outbox, names.get(outbox.name), catalog)
 
 
 def _outbox_gaps(
-    settings: Settings, outbox: OutboxRecord, name: str | None, catalog: Catalog
+    settings: Settings, outbox: OutboxState, name: str | None, catalog: Catalog
 ) -> Iterator[NeedsOperator]:
     forget = f"`relayd setup --forget {outbox.name}`"
     if name is None:
@@ -187,18 +191,18 @@ def _outbox_gaps(
         )
 
 
-def match_outboxes(settings: Settings, record: SlotRecord, catalog: Catalog) -> dict[str, str]:
+def match_outboxes(settings: Settings, slot_state: SlotState, catalog: Catalog) -> dict[str, str]:
     """From each recorded outbox to its name in the config. One that was only renamed is still the same."""
     by_source = {
         (table.oid if (table := catalog.tables.get(name)) else outbox.messages): name
         for name, outbox in settings.outboxes.items()
-        if name not in {known.name for known in record.outboxes}
+        if name not in {known.name for known in slot_state.outboxes}
     }
     names = {
         known.name: known.name
         if known.name in settings.outboxes
         else by_source.get(known.table_oid or known.source)
-        for known in record.outboxes
+        for known in slot_state.outboxes
     }
     return {recorded: name for recorded, name in names.items() if name is not None}
 
@@ -225,7 +229,7 @@ def table_faults(settings: Settings, name: str, table: Table | None) -> Iterator
         if found:
             yield NeedsOperator(Reason.TABLE_UNUSABLE, f"outboxes.{name}.table: {table.name} {flaw}.")
     new_rows = settings.outboxes[name].new_rows or {}
-    for column in table.layout if new_rows != "all" else ():
+    for column in table.columns if new_rows != "all" else ():
         if column.name in table.partitioned_by and column.name not in new_rows and _may_be_updated(column):
             example = "false" if column.type_oid == type_oids.BOOL else "VALUE" if column.not_null else "null"
             yield NeedsOperator(
@@ -256,7 +260,7 @@ def require_mappable(settings: Settings, catalog: Catalog) -> None:
             continue
         if (other := seen.setdefault(table.oid, name)) != name:
             problems.append(f"outboxes.{name}.table: {table.name} is outbox {other} too. Join their routes.")
-        for problem in routers[name].check(table.layout):
+        for problem in routers[name].check(table.columns):
             generated = any(re.search(rf"\b{re.escape(column)}\b", problem) for column in table.generated)
             problems.append(problem + " The stream does not carry generated columns." * generated)
         problems += retention_problems(settings, name, table)
@@ -266,7 +270,7 @@ def require_mappable(settings: Settings, catalog: Catalog) -> None:
 
 def retention_problems(settings: Settings, name: str, table: Table) -> list[str]:
     retention = settings.outboxes[name].retention
-    moments = [column.name for column in table.layout if column.type_oid in type_oids.MOMENTS]
+    moments = [column.name for column in table.columns if column.type_oid in type_oids.MOMENTS]
     if retention is None or retention.column in moments:
         return []
     fix = (

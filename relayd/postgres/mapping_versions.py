@@ -103,7 +103,7 @@ def note_delivered(conn: Connection, slot: str, epoch: int, xid: int) -> None:
     conn.execute(query, [xid, slot, epoch])
 
 
-def note_lapses(conn: Connection, slot: str, outboxes: list[str]) -> None:
+def note_publication_gaps(conn: Connection, slot: str, outboxes: list[str]) -> None:
     """Rows of these outboxes are missing the stream, which the catalog may not show later."""
     query = "UPDATE relayd.outboxes SET membership = NULL WHERE name = ANY (%s) AND slot = %s"
     conn.execute(query, [outboxes, slot])

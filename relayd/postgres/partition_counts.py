@@ -7,7 +7,7 @@ when it is drained. The command then stores the new count and withdraws the requ
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from relayd.core.partition_queues import TopicFacts
+from relayd.core.partition_queues import TopicInfo
 from relayd.postgres.connection import Connection
 from relayd.postgres.schema import schema_state
 
@@ -22,9 +22,9 @@ class Count(NamedTuple):
     topic_id: str
     partitions: int
 
-    def applies_to(self, facts: TopicFacts) -> bool:
+    def applies_to(self, info: TopicInfo) -> bool:
         """False once the topic has been deleted and made again."""
-        return self.topic_id == facts.id and self.partitions <= facts.partitions
+        return self.topic_id == info.id and self.partitions <= info.partitions
 
 
 def read_counts(conn: Connection, slot: str) -> dict[str, Count]:
@@ -34,9 +34,9 @@ def read_counts(conn: Connection, slot: str) -> dict[str, Count]:
     return {topic: Count(*count) for topic, *count in rows}
 
 
-def in_use(counts: Mapping[str, Count], topic: str, facts: TopicFacts) -> int:
+def in_use(counts: Mapping[str, Count], topic: str, info: TopicInfo) -> int:
     count = counts.get(topic)
-    return count.partitions if count and count.applies_to(facts) else facts.partitions
+    return count.partitions if count and count.applies_to(info) else info.partitions
 
 
 def save_counts(conn: Connection, slot: str, counts: Mapping[str, Count]) -> None:

@@ -24,7 +24,7 @@ from relayd.postgres.catalog import Catalog, Leaf, Table
 from relayd.postgres.connection import Connection
 from relayd.postgres.digests import Digests
 from relayd.postgres.rows import Ordered, connect_for_reading, identity_columns, lock, pages
-from relayd.postgres.schema import OutboxRecord, SlotRecord
+from relayd.postgres.schema import OutboxState, SlotState
 from relayd.postgres.slot_peek import past_every_commit, unconfirmed_rows
 from relayd.settings.model import Settings
 
@@ -49,7 +49,7 @@ WHERE classid = 'pg_class'::regclass AND objid = %s::oid AND deptype = 'i' AND N
 """
 
 
-def changed(outbox: OutboxRecord, table: Table) -> dict[int, Leaf]:
+def changed(outbox: OutboxState, table: Table) -> dict[int, Leaf]:
     known = outbox.leaves
     return {
         oid: leaf
@@ -58,7 +58,7 @@ def changed(outbox: OutboxRecord, table: Table) -> dict[int, Leaf]:
     }
 
 
-def doubted(outbox: OutboxRecord, table: Table) -> dict[int, Leaf]:
+def doubted(outbox: OutboxState, table: Table) -> dict[int, Leaf]:
     """Those that are still attached. In another cluster, only the names are the same."""
     recorded = {oid: leaf.name for oid, leaf in outbox.leaves.items() if leaf.doubted}
     if table.oid == outbox.table_oid:
@@ -66,16 +66,16 @@ def doubted(outbox: OutboxRecord, table: Table) -> dict[int, Leaf]:
     return {oid: leaf for oid, leaf in table.leaves.items() if leaf.name in recorded.values()}
 
 
-def to_review(record: SlotRecord | None, catalog: Catalog) -> list[tuple[OutboxRecord, Table]]:
+def to_review(slot_state: SlotState | None, catalog: Catalog) -> list[tuple[OutboxState, Table]]:
     return [
         (outbox, table)
-        for outbox in (record.outboxes if record else ())
+        for outbox in (slot_state.outboxes if slot_state else ())
         if (table := catalog.tables.get(outbox.name)) and table.oid == outbox.table_oid
         if changed(outbox, table)
     ]
 
 
-def suspects(conn: Connection, outbox: OutboxRecord, table: Table) -> dict[int, Leaf]:
+def suspects(conn: Connection, outbox: OutboxState, table: Table) -> dict[int, Leaf]:
     """The changed leaves that only their rows can clear. This writes nothing."""
     reviewed = {step for leaf in outbox.leaves.values() for step in leaf.attachment.split()}
 
@@ -120,16 +120,16 @@ def _in_leaf(conn: Connection, oid: int) -> str:
 
 
 def _not_in_slot(
-    conn: Connection, settings: Settings, record: SlotRecord, name: str, table: Table, oids: Iterable[int]
+    conn: Connection, settings: Settings, slot_state: SlotState, name: str, table: Table, oids: Iterable[int]
 ) -> set[int]:
     """The leaves that have a row for which the slot has no insert."""
     with closing(connect_for_reading(settings.postgres)) as reader, reader.transaction():
         reader.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT")
         lock(reader, table)
         identity = identity_columns(reader, table, settings.outboxes[name])
-        identify = itemgetter(*(at for at, column in enumerate(table.layout) if column.name in identity))
-        until_lsn = past_every_commit(conn, record.slot)
-        with unconfirmed_rows(settings, record, {name: table}, until_lsn, moved_too=True) as inserts:
+        identify = itemgetter(*(at for at, column in enumerate(table.columns) if column.name in identity))
+        until_lsn = past_every_commit(conn, slot_state.slot)
+        with unconfirmed_rows(settings, slot_state, {name: table}, until_lsn, moved_too=True) as inserts:
             streamed = Digests(hash(identify(row)) for _, row in inserts)
         found = set()
         for oid in oids:
@@ -139,14 +139,14 @@ def _not_in_slot(
         return found
 
 
-def review(conn: Connection, settings: Settings, record: SlotRecord, catalog: Catalog) -> None:
+def review(conn: Connection, settings: Settings, slot_state: SlotState, catalog: Catalog) -> None:
     """Record each changed leaf, as accepted or as doubted. Only the slot's holder may."""
-    for outbox, table in to_review(record, catalog):
+    for outbox, table in to_review(slot_state, catalog):
         unclear = set(suspects(conn, outbox, table))
         with suppress(psycopg.errors.InsufficientPrivilege):
-            unclear = unclear and _not_in_slot(conn, settings, record, outbox.name, table, unclear)
+            unclear = unclear and _not_in_slot(conn, settings, slot_state, outbox.name, table, unclear)
         leaves = {oid: replace(leaf, doubted=oid in unclear) for oid, leaf in changed(outbox, table).items()}
-        save(conn, record.slot, outbox.name, leaves, outbox.leaves.keys() - table.leaves.keys())
+        save(conn, slot_state.slot, outbox.name, leaves, outbox.leaves.keys() - table.leaves.keys())
 
 
 def save(

@@ -20,12 +20,12 @@ from relayd.errors import CommandError, ConfigError, NeedsOperator, Reason
 from relayd.postgres import migrations, partitions, schema, skipped_rows
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, describe
-from relayd.postgres.drift import match_outboxes, require_intact, require_mappable
+from relayd.postgres.drift import match_outboxes, require_mappable, require_no_drift
 from relayd.postgres.rows import ORDER_COMMENT, Ordered, condition, identity_columns
-from relayd.postgres.schema import SlotRecord, read_record, update_slot
-from relayd.postgres.slot_lock import Holder
+from relayd.postgres.schema import SlotState, read_slot_state, update_slot
+from relayd.postgres.slot_lock import SlotLock
 from relayd.settings.model import Settings
-from relayd.settings.outboxes import RowFilter
+from relayd.settings.outboxes import WhereClause
 
 log = structlog.get_logger()
 
@@ -42,40 +42,42 @@ _OUTBOX_TABLE = f"""CREATE TABLE {{0}} (
 COMMENT ON COLUMN {{0}}.seq IS '{ORDER_COMMENT}'"""
 
 
-def provision(conn: Connection, holder: Holder, settings: Settings, *, adopt: bool = False) -> SlotRecord:
+def provision(conn: Connection, slot_lock: SlotLock, settings: Settings, *, adopt: bool = False) -> SlotState:
     """Do whatever is not yet done. With `adopt`, take over a slot that something else made."""
     slot = settings.postgres.slot
-    record, catalog = read_record(conn, slot), read_catalog(conn, settings)
-    if record and not record.ready and catalog.slot is None:
+    slot_state, catalog = read_slot_state(conn, slot), read_catalog(conn, settings)
+    if slot_state and not slot_state.ready and catalog.slot is None:
         conn.execute("DELETE FROM relayd.slots WHERE slot = %s", [slot])  # its verdicts were for another cut
-        made_publication, record = record.made_publication, None
+        made_publication, slot_state = slot_state.made_publication, None
     else:
         made_publication = catalog.publication is None
-    require_intact(settings, record, catalog)
+    require_no_drift(settings, slot_state, catalog)
     require_mappable(settings, catalog)
-    if record is None:
+    if slot_state is None:
         require_adoption_settled(settings, catalog, adopt)
     else:
         migrations.migrate(conn)
-        _follow_changes(conn, settings, record, catalog)
-        record = read_record(conn, slot)
+        _follow_changes(conn, settings, slot_state, catalog)
+        slot_state = read_slot_state(conn, slot)
 
     joining = [
-        name for name in settings.outboxes if not record or name not in {o.name for o in record.outboxes}
+        name
+        for name in settings.outboxes
+        if not slot_state or name not in {o.name for o in slot_state.outboxes}
     ]
     if joining:
-        _join(conn, holder, settings, record, joining, made_publication)
-        record, catalog = read_record(conn, slot), read_catalog(conn, settings)
-    assert record is not None
-    if not record.ready:
+        _join(conn, slot_lock, settings, slot_state, joining, made_publication)
+        slot_state, catalog = read_slot_state(conn, slot), read_catalog(conn, settings)
+    assert slot_state is not None
+    if not slot_state.ready:
         assert catalog.slot is not None
         if conn.info.server_version >= 170000 and not catalog.slot.failover:
-            holder.enable_failover()
+            slot_lock.enable_failover()
         update_slot(conn, slot, ready=True, created_lsn=format_lsn(catalog.slot.confirmed_lsn))
-        log.info("slot ready", slot=slot, publication=record.publication)
-        record = read_record(conn, slot)
-        assert record is not None
-    return record
+        log.info("slot ready", slot=slot, publication=slot_state.publication)
+        slot_state = read_slot_state(conn, slot)
+        assert slot_state is not None
+    return slot_state
 
 
 def require_adoption_settled(settings: Settings, catalog: Catalog, adopt: bool) -> None:
@@ -100,18 +102,18 @@ def require_adoption_settled(settings: Settings, catalog: Catalog, adopt: bool) 
         )
 
 
-def _follow_changes(conn: Connection, settings: Settings, record: SlotRecord, catalog: Catalog) -> None:
+def _follow_changes(conn: Connection, settings: Settings, slot_state: SlotState, catalog: Catalog) -> None:
     """Record the harmless ones: an outbox renamed in the config, a publication given to another owner."""
-    follow_renames(conn, settings, record, catalog)
-    if catalog.publication and catalog.publication.xmin != record.publication_xmin:
-        update_slot(conn, record.slot, **publication_identity(catalog))
+    follow_renames(conn, settings, slot_state, catalog)
+    if catalog.publication and catalog.publication.xmin != slot_state.publication_xmin:
+        update_slot(conn, slot_state.slot, **publication_identity(catalog))
 
 
-def follow_renames(conn: Connection, settings: Settings, record: SlotRecord, catalog: Catalog) -> None:
+def follow_renames(conn: Connection, settings: Settings, slot_state: SlotState, catalog: Catalog) -> None:
     with conn.transaction():
-        for old, new in match_outboxes(settings, record, catalog).items():
+        for old, new in match_outboxes(settings, slot_state, catalog).items():
             if old != new:
-                where = [new, record.slot, old]
+                where = [new, slot_state.slot, old]
                 conn.execute("UPDATE relayd.outboxes SET name = %s WHERE slot = %s AND name = %s", where)
                 for table in ("dead_letters", "dead_letter_actions"):
                     conn.execute(
@@ -121,9 +123,9 @@ def follow_renames(conn: Connection, settings: Settings, record: SlotRecord, cat
 
 def _join(
     conn: Connection,
-    holder: Holder,
+    slot_lock: SlotLock,
     settings: Settings,
-    record: SlotRecord | None,
+    slot_state: SlotState | None,
     joining: list[str],
     made_publication: bool,
 ) -> None:
@@ -131,25 +133,25 @@ def _join(
     with conn.transaction():
         schema.lock_schema(conn)
         catalog = read_catalog(conn, settings)
-        adopting = record is None and catalog.slot is not None
+        adopting = slot_state is None and catalog.slot is not None
         check_backfills(conn, settings, catalog, joining)
         if not adopting:  # spare the database any change if the answer is plain already
             judge_rows(conn, settings, catalog, joining, quick=True)
         run_or_explain(conn, needs_of(conn, settings, catalog).statements)
         migrations.migrate(conn)
         catalog = read_catalog(conn, settings)
-        if record:
+        if slot_state:
             update_slot(conn, slot, **publication_identity(catalog))
 
-    cut, system_id = None, holder.identify().system_id
+    cut, system_id = None, slot_lock.identify().system_id
     with ExitStack() as transaction:
         if adopting:
             transaction.enter_context(conn.transaction())
         else:
             log.info("making a slot, once any open transactions end", joining=joining)
-            cut = transaction.enter_context(holder.cut(conn))
+            cut = transaction.enter_context(slot_lock.cut(conn))
             judge_rows(conn, settings, catalog, joining, quick=False)
-        if record is None:
+        if slot_state is None:
             identity = {
                 "relay_id": secrets.token_hex(8),
                 "generation": new_generation(),
@@ -174,9 +176,9 @@ def _join(
                 _remember_skipped(conn, settings, name, table, adopting=adopting)
                 partitions.save(conn, slot, name, table.leaves)
     if cut:
-        if record is None:
-            holder.keep(cut)
-        holder.drop(cut)
+        if slot_state is None:
+            slot_lock.keep(cut)
+        slot_lock.drop(cut)
     log.info("outboxes joined", outboxes=joining)
 
 
@@ -186,7 +188,7 @@ def check_backfills(conn: Connection, settings: Settings, catalog: Catalog, join
         if table is None or outbox.existing_rows in (None, "skip"):
             continue
         Ordered.of(conn, name, outbox, table, needed=True)
-        if isinstance(outbox.existing_rows, RowFilter):
+        if isinstance(outbox.existing_rows, WhereClause):
             with suppress(psycopg.errors.InsufficientPrivilege):  # the SQL for the DBA grants it
                 condition(conn, table, outbox.existing_rows.where, f"outboxes.{name}.existing_rows.where")
 
@@ -195,7 +197,7 @@ def _remember_skipped(
     conn: Connection, settings: Settings, name: str, table: Table, *, adopting: bool
 ) -> None:
     choice, slot = settings.outboxes[name].existing_rows, settings.postgres.slot
-    if isinstance(choice, RowFilter):
+    if isinstance(choice, WhereClause):
         which = f"{condition(conn, table, choice.where, f'outboxes.{name}.existing_rows.where')} IS NOT TRUE"
     elif choice == "publish" or not conn.one("SELECT has_table_privilege(%s::oid, 'SELECT')", [table.oid])[0]:
         return
@@ -206,11 +208,11 @@ def _remember_skipped(
         which = "true"
     else:
         return
-    patience, conn.patience = conn.patience, None
+    answer_timeout, conn.answer_timeout = conn.answer_timeout, None
     skipped_rows.remember(
         conn, slot, name, table, identity_columns(conn, table, settings.outboxes[name]), which
     )
-    conn.patience = patience
+    conn.answer_timeout = answer_timeout
 
 
 def new_generation() -> str:
@@ -332,16 +334,16 @@ def run_or_explain(conn: Connection, statements: list[str], for_dba: list[str] |
 
 def forget(conn: Connection, settings: Settings, names: Collection[str]) -> None:
     """Give up these outboxes, with whatever events of theirs the slot still has."""
-    record = read_record(conn, settings.postgres.slot)
-    known = {outbox.name: outbox for outbox in record.outboxes} if record else {}
-    if record is None or not known.keys() >= set(names):
+    slot_state = read_slot_state(conn, settings.postgres.slot)
+    known = {outbox.name: outbox for outbox in slot_state.outboxes} if slot_state else {}
+    if slot_state is None or not known.keys() >= set(names):
         unknown = ", ".join(name for name in names if name not in known)
         raise ConfigError(
             [f"--forget: {unknown} is not a recorded outbox. Recorded: {', '.join(known) or 'none'}."]
         )
     with conn.transaction():
         for name in names:
-            where = [record.slot, name]
+            where = [slot_state.slot, name]
             (letters,) = conn.one(
                 "SELECT count(*) FROM relayd.dead_letters WHERE slot = %s AND outbox = %s", where
             )
@@ -358,6 +360,6 @@ def forget(conn: Connection, settings: Settings, names: Collection[str]) -> None
                    WHERE r.oid = %s AND pg_has_role(pubowner, 'USAGE')""",
                 [known[name].membership],
             ).fetchone()
-            if member and record.made_publication and name not in settings.outboxes:
+            if member and slot_state.made_publication and name not in settings.outboxes:
                 run_or_explain(conn, [member[0]])
             log.info("outbox forgotten", outbox=name)

@@ -11,9 +11,9 @@ import structlog
 from psycopg import pq, sql
 
 from relayd.core.pgoutput import status_update
-from relayd.core.read_pacer import GULP
+from relayd.core.read_pacer import BURST
 from relayd.errors import RECOVER, NeedsOperator, Reason, Transient
-from relayd.postgres.slot_lock import Holder
+from relayd.postgres.slot_lock import SlotLock
 
 log = structlog.get_logger()
 
@@ -23,8 +23,8 @@ _READS_ON = 32 << 10  # with more bytes than this, libpq reads on until the sock
 class Stream:
     """Never blocks, except to start and to finish."""
 
-    def __init__(self, holder: Holder) -> None:
-        conn, settings = holder.hand_over(), holder.settings
+    def __init__(self, slot_lock: SlotLock) -> None:
+        conn, settings = slot_lock.hand_over(), slot_lock.settings
         self._pgconn = conn.pgconn
         self._warning: str | None = None
         self._over = False
@@ -84,7 +84,7 @@ class Stream:
         if taken > _READS_ON or (in_vain >= 2 and not self._readable.poll(0)):
             return False
         self._consume()
-        if self._largest < GULP:  # filling a full buffer doubles it
+        if self._largest < BURST:  # filling a full buffer doubles it
             self._consume()
         return True
 

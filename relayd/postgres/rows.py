@@ -105,7 +105,7 @@ def condition(conn: Connection, table: Table, text: str, origin: str) -> str:
 
 
 def require_column(table: Table, name: str, origin: str) -> str:
-    known = [column.name for column in table.layout] + table.generated
+    known = [column.name for column in table.columns] + table.generated
     if name not in known:
         raise ConfigError([f"{origin}: {table.name} has no column {name!r}; {suggestion(name, known)}"])
     return quoted(name)
@@ -138,7 +138,7 @@ class Ordered(NamedTuple):
     def select(self, *extras: str, join: str = "", where: Sequence[str] = ()) -> str:
         """The stream's columns and then `extras`. Rows that tie keep their physical order."""
         name = self.table.name
-        columns = [*(quoted(column.name) for column in self.table.layout), *extras]
+        columns = [*(quoted(column.name) for column in self.table.columns), *extras]
         query = f"SELECT {', '.join(columns)} FROM {name} {join} WHERE {' AND '.join(where) or 'true'}"
         return f"{query} ORDER BY {name}.{self.column}, {name}.ctid" if self.column else query
 
@@ -149,7 +149,7 @@ def identity_columns(conn: Connection, table: Table, outbox: OutboxSettings) -> 
     The columns of `new_rows` are left out, since they are updated.
     """
     updated = outbox.new_rows.keys() if isinstance(outbox.new_rows, dict) else set()
-    carried = [column.name for column in table.layout if column.name not in updated]
+    carried = [column.name for column in table.columns if column.name not in updated]
     for (names,) in conn.execute(
         """SELECT array_agg(attname::text ORDER BY attnum) FROM pg_index
            JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from psycopg import sql
 
-from relayd.core.checkpoint import Mark
+from relayd.core.checkpoint import Checkpoint
 from relayd.errors import RECOVER_OR_COPY, NeedsOperator, Reason
 from relayd.postgres.catalog import Leaf
 from relayd.postgres.connection import Connection
@@ -15,7 +15,7 @@ from relayd.postgres.connection import Connection
 VERSION = 2
 
 
-class OutboxRecord(msgspec.Struct, frozen=True):
+class OutboxState(msgspec.Struct, frozen=True):
     name: str
     source: str
     table_oid: int | None
@@ -43,7 +43,7 @@ class Repartition(msgspec.Struct, frozen=True):
     drained: bool = False  # the relay has stopped sending, and Kafka has all that it sent
 
 
-class SlotRecord(msgspec.Struct, frozen=True):
+class SlotState(msgspec.Struct, frozen=True, kw_only=True):
     """The fields with defaults are those that an older format lacks."""
 
     format: int
@@ -62,13 +62,13 @@ class SlotRecord(msgspec.Struct, frozen=True):
     epoch: int
     gap: str | None
     halt: Halt | None
-    mark: Mark | None
+    checkpoint: Checkpoint | None = msgspec.field(name="mark")
     last_letter: int
     revision: int
     delivered_xid: int
     routes: str
     resend: int | None  # the open request, which the stream waits for
-    outboxes: list[OutboxRecord]
+    outboxes: list[OutboxState]
     cursor_id: str | None = None
     cursor_topic_id: str | None = None
     cursor_epoch: int = 0
@@ -118,7 +118,7 @@ def schema_state(conn: Connection) -> SchemaState:
     return SchemaState(has_schema, version)
 
 
-def read_record(conn: Connection, slot: str) -> SlotRecord | None:
+def read_slot_state(conn: Connection, slot: str) -> SlotState | None:
     if not schema_state(conn).version:
         return None
     row = conn.execute(
@@ -129,17 +129,17 @@ def read_record(conn: Connection, slot: str) -> SlotRecord | None:
            FROM relayd.slots s WHERE slot = %s""",
         [slot],
     ).fetchone()
-    return msgspec.convert(row[0], SlotRecord, strict=False) if row else None
+    return msgspec.convert(row[0], SlotState, strict=False) if row else None
 
 
-def require_set_up(conn: Connection, slot: str) -> SlotRecord:
-    if (record := read_record(conn, slot)) is None:
+def require_set_up(conn: Connection, slot: str) -> SlotState:
+    if (slot_state := read_slot_state(conn, slot)) is None:
         raise NeedsOperator(
             Reason.NOT_SET_UP,
             f"Database {conn.info.dbname} has no record of slot {slot}. Check postgres.dsn and postgres.slot, "
             "or run `relayd setup`.",
         )
-    return record
+    return slot_state
 
 
 def insert(conn: Connection, table: str, values: Mapping[str, Any]) -> None:

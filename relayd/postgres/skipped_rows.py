@@ -10,7 +10,7 @@ from typing import NamedTuple
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection
 from relayd.postgres.rows import literal, quoted
-from relayd.postgres.schema import OutboxRecord, update_outbox
+from relayd.postgres.schema import OutboxState, update_outbox
 
 _PAGES_PER_PART = 16_384
 
@@ -43,9 +43,9 @@ class Skipped(NamedTuple):
     condition: str = "false"
 
 
-def skipped_rows(conn: Connection, slot: str, outbox: OutboxRecord, table: Table) -> Skipped:
+def skipped_rows(conn: Connection, slot: str, outbox: OutboxState, table: Table) -> Skipped:
     """Call inside the transaction that reads the table."""
-    if not outbox.skipped_by or not {column.name for column in table.layout} >= set(outbox.skipped_by):
+    if not outbox.skipped_by or not {column.name for column in table.columns} >= set(outbox.skipped_by):
         return Skipped()
     conn.execute("SET LOCAL enable_nestloop = off")  # the planner takes each array to have ten elements
     digests = f"""SELECT DISTINCT unnest(digests) AS relayd_digest FROM relayd.skipped

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psycopg
 from psycopg import sql
 
-from relayd.core.lsn import History, parse_lsn
+from relayd.core.lsn import TimelineHistory, parse_lsn
 from relayd.errors import Transient
 from relayd.postgres.catalog import lock_key
 from relayd.postgres.connection import Connection, connect
@@ -19,19 +19,19 @@ from relayd.settings.model import PostgresSettings
 
 class Identity(NamedTuple):
     system_id: str
-    history: History
+    history: TimelineHistory
     flushed_lsn: int
     instance: str
 
 
-class Cut(NamedTuple):
+class ExportedSnapshot(NamedTuple):
     """A temporary slot. Its snapshot shows exactly the commits before its position."""
 
     slot: str
     lsn: int
 
 
-class Holder:
+class SlotLock:
     """The right to stream from a slot and to change what belongs to it.
 
     It is an advisory lock on the replication connection, so it ends exactly when the stream does, and it can
@@ -40,7 +40,7 @@ class Holder:
 
     def __init__(self, settings: PostgresSettings) -> None:
         self.settings = settings
-        self.conn = connect(settings, replication=True, patience=settings.sender_timeout)
+        self.conn = connect(settings, replication=True, answer_timeout=settings.sender_timeout)
         self.pid: int = self.conn.one("SELECT pg_backend_pid()")[0]
         timeout = f"{settings.sender_timeout * 1000:.0f}"
         # A holder that froze or vanished loses the lock in the same time, whether or not it was streaming.
@@ -75,7 +75,7 @@ class Holder:
         system_id, timeline, flushed = self._command("IDENTIFY_SYSTEM")[:3]
         history = self._command(f"TIMELINE_HISTORY {timeline}")[1] if timeline != "1" else ""
         return Identity(
-            system_id, History.parse(int(timeline), history), parse_lsn(flushed), self.conn.instance
+            system_id, TimelineHistory.parse(int(timeline), history), parse_lsn(flushed), self.conn.instance
         )
 
     def _command(self, command: str) -> list[str]:
@@ -85,28 +85,28 @@ class Holder:
         return [(result.get_value(0, at) or b"").decode(errors="replace") for at in range(result.nfields)]
 
     @contextmanager
-    def cut(self, reader: Connection) -> Iterator[Cut]:
+    def cut(self, reader: Connection) -> Iterator[ExportedSnapshot]:
         """Inside the block, `reader` sees the database as of the cut. Waits for transactions that are writing."""
         name = f"relayd_cut_{secrets.token_hex(8)}"
         with ExitStack() as block:
             with self._turn:  # the next command ends the export
-                patience, self.conn.patience = self.conn.patience, None
+                answer_timeout, self.conn.answer_timeout = self.conn.answer_timeout, None
                 _, lsn, snapshot, _ = self._command(
                     f"CREATE_REPLICATION_SLOT {name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"
                 )
-                self.conn.patience = patience
+                self.conn.answer_timeout = answer_timeout
                 block.enter_context(reader.transaction())
                 reader.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
                 reader.execute(sql.SQL("SET TRANSACTION SNAPSHOT {}").format(snapshot))
-            yield Cut(name, parse_lsn(lsn))
+            yield ExportedSnapshot(name, parse_lsn(lsn))
 
-    def keep(self, cut: Cut) -> None:
+    def keep(self, cut: ExportedSnapshot) -> None:
         """Make the relay's slot, at the cut."""
         self.conn.execute(
             "SELECT pg_copy_logical_replication_slot(%s, %s, false)", [cut.slot, self.settings.slot]
         )
 
-    def drop(self, cut: Cut) -> None:
+    def drop(self, cut: ExportedSnapshot) -> None:
         self.conn.execute("SELECT pg_drop_replication_slot(%s)", [cut.slot])
 
     def enable_failover(self) -> None:

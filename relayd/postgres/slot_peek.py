@@ -6,11 +6,11 @@ from contextlib import closing, contextmanager
 
 from relayd.core import pgoutput
 from relayd.core.lsn import format_lsn, parse_lsn
-from relayd.mapping.row import Layout, Row, renamed
+from relayd.mapping.row import Row, TableSchema, renamed
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection
 from relayd.postgres.rows import connect_for_reading, literal, pages
-from relayd.postgres.schema import SlotRecord
+from relayd.postgres.schema import SlotState
 from relayd.settings.model import Settings
 
 _HEADER = bytes(pgoutput.KIND)  # the SQL functions give messages without the stream's framing
@@ -31,7 +31,7 @@ def past_every_commit(conn: Connection, slot: str) -> int:
 @contextmanager
 def unconfirmed_rows(
     settings: Settings,
-    record: SlotRecord,
+    slot_state: SlotState,
     tables: Mapping[str, Table],
     until_lsn: int,
     *,
@@ -44,10 +44,10 @@ def unconfirmed_rows(
     """
     copy = f"relayd_peek_{secrets.token_hex(8)}"
     with closing(connect_for_reading(settings.postgres)) as conn:
-        conn.execute("SELECT pg_copy_logical_replication_slot(%s, %s, true)", [record.slot, copy])
-        with closing(_peek(conn, copy, settings, record, tables, until_lsn)) as rows:
+        conn.execute("SELECT pg_copy_logical_replication_slot(%s, %s, true)", [slot_state.slot, copy])
+        with closing(_peek(conn, copy, settings, slot_state, tables, until_lsn)) as rows:
             routers = settings.routers()
-            is_new = {name: routers[name].plan(table.layout).is_new for name, table in tables.items()}
+            is_new = {name: routers[name].plan(table.columns).is_new for name, table in tables.items()}
             yield (each for each in rows if moved_too or is_new[each[0]](each[1]))
         if not conn.closed:
             # Now, and not when the backend has left.
@@ -58,18 +58,18 @@ def _peek(
     conn: Connection,
     copy: str,
     settings: Settings,
-    record: SlotRecord,
+    slot_state: SlotState,
     tables: Mapping[str, Table],
     until_lsn: int,
 ) -> Generator[tuple[str, Row], None, None]:
     outboxes = {
         oid: outbox
-        for outbox in record.outboxes
+        for outbox in slot_state.outboxes
         if outbox.name in tables
         for oid in (outbox.table_oid, *outbox.partitions)
     }
     query = f"""SELECT data FROM pg_logical_slot_peek_binary_changes('{copy}', '{format_lsn(until_lsn)}', NULL,
-                'proto_version', '1', 'publication_names', quote_ident({literal(record.publication)}))"""
+                'proto_version', '1', 'publication_names', quote_ident({literal(slot_state.publication)}))"""
     readers, commit_lsn = {}, 0
     for page in pages(conn, query, binary=True):
         for (message,) in page:
@@ -78,13 +78,13 @@ def _peek(
             if kind == pgoutput.BEGIN:
                 commit_lsn = pgoutput.unpack_begin(frame)[0]
             elif kind == pgoutput.RELATION and (outbox := outboxes.get(pgoutput.table_of(frame))):
-                layout = pgoutput.parse_layout(frame)
-                readers[pgoutput.insert_head(pgoutput.table_of(frame), len(layout))] = (
+                columns = pgoutput.parse_columns(frame)
+                readers[pgoutput.insert_head(pgoutput.table_of(frame), len(columns))] = (
                     outbox.name,
                     parse_lsn(outbox.start_lsn),
-                    pgoutput.row_decoder(len(layout)),
+                    pgoutput.row_decoder(len(columns)),
                     column_places(
-                        layout, tables[outbox.name], settings.outboxes[outbox.name].renamed_columns
+                        columns, tables[outbox.name], settings.outboxes[outbox.name].renamed_columns
                     ),
                 )
             elif reader := readers.get(frame[pgoutput.INSERT_HEAD]):
@@ -94,7 +94,7 @@ def _peek(
                     yield name, [None if place is None else row[place] for place in places]
 
 
-def column_places(written: Layout, table: Table, renames: Mapping[str, str]) -> list[int | None]:
+def column_places(written: TableSchema, table: Table, renames: Mapping[str, str]) -> list[int | None]:
     """Where each of the table's columns is in a row that was written before the table last changed."""
     places = {column.name: place for place, column in enumerate(renamed(written, renames.items()))}
-    return [places.get(column.name) for column in table.layout]
+    return [places.get(column.name) for column in table.columns]

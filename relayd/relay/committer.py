@@ -7,12 +7,12 @@ from functools import partial
 import structlog
 from msgspec.structs import replace
 
-from relayd.core.ack_tracker import Batch, Cursor
-from relayd.core.checkpoint import CursorRecord, Mark
-from relayd.core.dead_letter import HELD, Changes
-from relayd.core.read_pacer import Pacer
-from relayd.kafka.producer import Publisher
-from relayd.relay.database import StoreAccess
+from relayd.core.ack_tracker import AckTracker, Batch
+from relayd.core.checkpoint import Checkpoint, CheckpointRecord
+from relayd.core.dead_letter import BLOCKED, Changes
+from relayd.core.read_pacer import ReadPacer
+from relayd.kafka.producer import KafkaProducer
+from relayd.relay.database import Database
 from relayd.relay.resume import HEARTBEAT
 from relayd.relay.tasks import Task
 from relayd.telemetry.metrics import Metrics
@@ -28,7 +28,7 @@ CHECKPOINT_INTERVAL = 0.25  # seconds, at least, between checkpoints that are in
 LOG_INTERVAL = 5.0
 
 
-class Settler:
+class Committer:
     """At least once: a dead letter is stored after all before it is in Kafka, so its mark covers both.
 
     Checkpoints follow what is settled, and no event waits for one.
@@ -36,35 +36,35 @@ class Settler:
 
     def __init__(
         self,
-        cursor: Cursor,
-        access: StoreAccess,
+        tracker: AckTracker,
+        database: Database,
         metrics: Metrics,
-        publisher: Publisher,
-        checkpoint: CursorRecord,
-        pacer: Pacer,
+        producer: KafkaProducer,
+        first_record: CheckpointRecord,
+        pacer: ReadPacer,
     ) -> None:
         """`checkpoint` is the session's first, which Kafka already has."""
-        self.last_letter = checkpoint.last_letter  # the newest that is settled
+        self.last_letter = first_record.last_letter  # the newest that is settled
         self.committing_since: float | None = None
         self.tracer: Tracer | None = None
-        self._cursor = cursor
-        self._access = access
+        self._tracker = tracker
+        self._database = database
         self._metrics = metrics
-        self._publisher = publisher
+        self._kafka_producer = producer
         self._pacer = pacer
-        self._checkpoint = checkpoint
+        self._template = first_record
         self._checkpoint_wanted = False
         self._logged_at = 0.0
         self._awaited = 0  # someone waits for this many batches to be settled
 
     @property
     def hurry(self) -> bool:
-        return self._cursor.settled < self._awaited
+        return self._tracker.committed < self._awaited
 
-    def settled(self) -> Task[None]:
+    def committed(self) -> Task[None]:
         """Wait until everything handed to the cursor so far is settled."""
-        count = self._awaited = self._cursor.added
-        while self._cursor.settled < count:
+        count = self._awaited = self._tracker.added
+        while self._tracker.committed < count:
             yield
 
     def checkpointed(self) -> Task[None]:
@@ -75,55 +75,55 @@ class Settler:
 
     def observed(self, revision: int) -> None:
         """Postgres has just answered, and has this revision of the slot's record."""
-        self._checkpoint = replace(self._checkpoint, revision=revision, observed_at=time.time())
+        self._template = replace(self._template, revision=revision, observed_at=time.time())
 
     def run(self) -> Task[None]:
-        for _ in zip(self._settle_batches(), self._write_checkpoints(), strict=True):
+        for _ in zip(self._commit_batches(), self._write_checkpoints(), strict=True):
             yield
 
     def _write_checkpoints(self) -> Task[None]:
-        cursor = self._cursor
+        tracker = self._tracker
         while True:
             began = time.monotonic()
             while not self._checkpoint_wanted and time.monotonic() - began < (
-                HEARTBEAT if cursor.checkpoint == cursor.mark else CHECKPOINT_INTERVAL
+                HEARTBEAT if tracker.checkpointed == tracker.checkpoint else CHECKPOINT_INTERVAL
             ):
                 yield
-            yield from self._commit(cursor.mark, self.last_letter, {})
+            yield from self._commit(tracker.checkpoint, self.last_letter, {})
 
-    def _commit(self, mark: Mark, last_letter: int, released: dict[str, list[int]]) -> Task[None]:
+    def _commit(self, checkpoint: Checkpoint, last_letter: int, released: dict[str, list[int]]) -> Task[None]:
         self._checkpoint_wanted, self.committing_since = False, time.monotonic()
-        record = replace(self._checkpoint, mark=mark, last_letter=last_letter, released=released)
-        yield from self._publisher.commit(record)
-        self._cursor.checkpoint, self.committing_since = mark, None
+        record = replace(self._template, checkpoint=checkpoint, last_letter=last_letter, released=released)
+        yield from self._kafka_producer.commit(record)
+        self._tracker.checkpointed, self.committing_since = checkpoint, None
 
-    def _settle_batches(self) -> Task[None]:
-        cursor = self._cursor
+    def _commit_batches(self) -> Task[None]:
+        tracker = self._tracker
         while True:
-            if cursor.acked is None:
+            if tracker.acked is None:
                 yield
             else:
-                yield from self._settle(cursor.start_settling(), staged=False)
+                yield from self._finish(tracker.start_commit(), staged=False)
 
-    def _settle(self, batch: Batch, *, staged: bool) -> Task[None]:
+    def _finish(self, batch: Batch, *, staged: bool) -> Task[None]:
         self._metrics.count_published(batch.topics, batch.commit_times)
         self._metrics.dropped += batch.dropped
         if self.tracer:
             self.tracer.delivered(batch.traces)
         store_lsn = 0
         if changes := batch.changes:
-            store = self._access.store
-            store_lsn = yield from self._access.call(
-                lambda c: store.settle(c, changes, batch.mark, staged=staged)
+            store = self._database.store
+            store_lsn = yield from self._database.call(
+                lambda c: store.settle(c, changes, batch.checkpoint, staged=staged)
             )
             self._note(changes)
-        self._cursor.settle(store_lsn)
+        self._tracker.settle(store_lsn)
 
     def _note(self, changes: Changes) -> None:
         if not changes.added:
             return
         self.last_letter = changes.added[-1].id
-        new = [(letter, why) for letter in changes.added for why in letter.waits.values() if why != HELD]
+        new = [(letter, why) for letter in changes.added for why in letter.waits.values() if why != BLOCKED]
         if new and time.monotonic() - self._logged_at > LOG_INTERVAL:
             self._logged_at = time.monotonic()
             letter, why = new[0]
@@ -133,7 +133,7 @@ class Settler:
             )
 
 
-class TransactionalSettler(Settler):
+class TransactionalCommitter(Committer):
     """Exactly once: the checkpoint is the truth, and the store is brought into line with it.
 
     New letters are written first, as provisional, because the commit passes over their events. Released
@@ -141,33 +141,33 @@ class TransactionalSettler(Settler):
     """
 
     def run(self) -> Task[None]:
-        cursor, publisher = self._cursor, self._publisher
+        tracker, producer = self._tracker, self._kafka_producer
         while True:
             yield from self._until_due()
-            publisher.open = False
-            while cursor.sent:
+            producer.open = False
+            while tracker.sent:
                 yield
-            batch = cursor.start_settling()
+            batch = tracker.start_commit()
             changes = batch.changes or Changes()
             if changes.added:
-                yield from self._access.call(partial(self._access.store.stage, letters=changes.added))
+                yield from self._database.call(partial(self._database.store.stage, letters=changes.added))
             last_letter = changes.added[-1].id if changes.added else self.last_letter
-            yield from self._commit(batch.mark or cursor.mark, last_letter, changes.released)
-            publisher.open = True
+            yield from self._commit(batch.checkpoint or tracker.checkpoint, last_letter, changes.released)
+            producer.open = True
             if not self._pacer.behind:
                 time.sleep(MARKERS)
-            yield from self._settle(batch, staged=True)
+            yield from self._finish(batch, staged=True)
 
     def _until_due(self) -> Task[None]:
-        cursor, began = self._cursor, time.monotonic()
+        tracker, began = self._tracker, time.monotonic()
         while True:
             waited = time.monotonic() - began
-            batches = [cursor.acked, *cursor.sent] if cursor.acked else cursor.sent
+            batches = [tracker.acked, *tracker.sent] if tracker.acked else tracker.sent
             if any(batch.topics or batch.changes for batch in batches):
                 if self.hurry or not self._pacer.behind or waited > LONGEST_TRANSACTION:
                     return
             elif self.hurry or self._checkpoint_wanted or waited > HEARTBEAT:
-                cursor.add(cursor.new_batch())  # there may be none, and a commit needs one
-                cursor.collect()
+                tracker.add(tracker.new_batch())  # there may be none, and a commit needs one
+                tracker.collect()
                 return
             yield

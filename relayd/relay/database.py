@@ -10,18 +10,18 @@ from relayd.deadletters.store import Store
 from relayd.errors import Fault, NeedsOperator, Reason, Transient
 from relayd.postgres.connection import Connection
 from relayd.relay.library_errors import fault_of
-from relayd.relay.state import State
+from relayd.relay.state import RelayState
 from relayd.relay.tasks import T, Task, Worker, sleep
 
 PASSING = 4.0  # seconds for which a lock or a lost connection is not yet a halt
 
 
-class StoreAccess:
-    def __init__(self, state: State, store: Store) -> None:
+class Database:
+    def __init__(self, state: RelayState, store: Store) -> None:
         self.store = store
         self.fault: NeedsOperator | None = None  # the session halts while there is one
         self._state = state
-        self._worker = Worker("store", state.bell)
+        self._worker = Worker("store", state.wakeup)
         self._conn: Connection | None = None
 
     def call(self, use: Callable[[Connection], T]) -> Task[T]:
@@ -49,7 +49,7 @@ class StoreAccess:
 
     def _attempt(self, use: Callable[[Connection], T]) -> T:
         if self._conn is None or self._conn.closed:
-            self._conn = self._state.connect(patience=120)
+            self._conn = self._state.connect(answer_timeout=120)
             self._conn.prepare_threshold = None  # a plan made for an empty store is quadratic on a full one
         return use(self._conn)
 

@@ -14,8 +14,8 @@ from relayd.postgres import drift, partitions
 from relayd.postgres.catalog import Catalog, read_catalog
 from relayd.postgres.connection import Connection, ServerFull, classify
 from relayd.postgres.headroom import Headroom
-from relayd.postgres.schema import SlotRecord, read_record
-from relayd.relay.state import State
+from relayd.postgres.schema import SlotState, read_slot_state
+from relayd.relay.state import RelayState
 
 INTERVAL = 0.5
 KAFKA_INTERVAL = 2.0
@@ -25,7 +25,7 @@ CONNECTION_LIFE = 10.0
 
 class Observation(NamedTuple):
     started_at: float
-    record: SlotRecord | None
+    slot_state: SlotState | None
     catalog: Catalog
     fault: NeedsOperator | None
     letters_due: bool
@@ -40,7 +40,7 @@ class Failure(NamedTuple):
 class Monitor:
     """Polls Postgres on its own thread. Nothing is confirmed that one of its observations does not cover."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: RelayState) -> None:
         self.latest: Observation | Failure = Failure(0, Transient(Reason.POSTGRES, "Not yet connected."))
         self._state = state
         self._conn: Connection | None = None
@@ -81,18 +81,21 @@ class Monitor:
             with self._news:
                 self.latest = latest
                 self._news.notify_all()
-            self._state.bell.ring()
+            self._state.wakeup.set()
             self._poked.wait(INTERVAL)
 
     def _attempt(self) -> Observation | Failure:
         started_at, settings = time.monotonic(), self._state.settings
         try:
             conn = self._connection()
-            record, catalog = read_record(conn, settings.postgres.slot), read_catalog(conn, settings)
-            fault = next(drift.faults(settings, record, catalog), None)
+            slot_state, catalog = read_slot_state(conn, settings.postgres.slot), read_catalog(conn, settings)
+            fault = next(drift.faults(settings, slot_state, catalog), None)
             self._state.metrics.slot_headroom = self._headroom.measure(conn, catalog)
-            due, changed = self._watch_letters(conn, record), bool(partitions.to_review(record, catalog))
-            return Observation(started_at, record, catalog, fault, due, changed)
+            due, changed = (
+                self._watch_letters(conn, slot_state),
+                bool(partitions.to_review(slot_state, catalog)),
+            )
+            return Observation(started_at, slot_state, catalog, fault, due, changed)
         except (psycopg.Error, Fault, ConfigError) as error:
             if self._conn:
                 self._conn.close()
@@ -116,15 +119,15 @@ class Monitor:
                 self._conn = fresh
         return self._conn
 
-    def _watch_letters(self, conn: Connection, record: SlotRecord | None) -> bool:
-        if record is None or not record.last_letter:
+    def _watch_letters(self, conn: Connection, slot_state: SlotState | None) -> bool:
+        if slot_state is None or not slot_state.last_letter:
             return False
-        self._counter.notice(record)
+        self._counter.notice(slot_state)
         # A store that is locked or forbidden is for its writer to report.
         with suppress(
             psycopg.ProgrammingError, psycopg.errors.LockNotAvailable, psycopg.errors.QueryCanceled
         ):
-            return any_due(conn, record.slot)
+            return any_due(conn, slot_state.slot)
         return False
 
     def _export(self, latest: Observation | Failure) -> None:
@@ -140,17 +143,19 @@ class Monitor:
 class LetterCounter:
     """Counts the dead letters whenever they have changed. That can take long, so no observation waits for it."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: RelayState) -> None:
         self._state = state
         self._counted: int | None = None  # the store's revision
         self._due = 0.0
 
-    def notice(self, record: SlotRecord) -> None:
-        if record.revision != self._counted and time.monotonic() >= self._due:
+    def notice(self, slot_state: SlotState) -> None:
+        if slot_state.revision != self._counted and time.monotonic() >= self._due:
             self._due = float("inf")
-            threading.Thread(target=self._count, args=[record], name="letter counter", daemon=True).start()
+            threading.Thread(
+                target=self._count, args=[slot_state], name="letter counter", daemon=True
+            ).start()
 
-    def _count(self, record: SlotRecord) -> None:
+    def _count(self, slot_state: SlotState) -> None:
         metrics, spent = self._state.metrics, 0.1
         with suppress(psycopg.Error, Fault), closing(self._state.connect(600)) as conn:
             conn.configure({"lock_timeout": "1s", "jit": "off"})
@@ -160,15 +165,15 @@ class LetterCounter:
                 metrics.dead_letter_bytes,
                 metrics.held_keys,
                 metrics.oldest_dead_letter_at,
-            ) = summarize(conn, record.slot)
-            self._counted, spent = record.revision, time.monotonic() - started
+            ) = summarize(conn, slot_state.slot)
+            self._counted, spent = slot_state.revision, time.monotonic() - started
         self._due = time.monotonic() + 20 * spent
 
 
 class KafkaMonitor:
     """Keeps one admin client for the current credentials, and probes the cluster with it."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: RelayState) -> None:
         self._state = state
         self._failed = False
         self._probing = threading.Lock()

@@ -7,19 +7,19 @@ from relayd.postgres import partitions
 from relayd.postgres.catalog import read_catalog
 from relayd.postgres.schema import require_set_up
 from relayd.relay.monitor import Monitor, Observation
-from relayd.relay.state import State
+from relayd.relay.state import RelayState
 from relayd.relay.tasks import Task, Worker
 
-PATIENCE = 3600.0  # for one statement, which may wait for a lock on the partition
+LONGEST_WAIT = 3600.0  # for one statement, which may wait for a lock on the partition
 
 
 class PartitionReview:
     busy = pauses_stream = False
 
-    def __init__(self, state: State, monitor: Monitor) -> None:
+    def __init__(self, state: RelayState, monitor: Monitor) -> None:
         self._state = state
         self._monitor = monitor
-        self._worker = Worker("partitions", state.bell)
+        self._worker = Worker("partitions", state.wakeup)
 
     def run(self) -> Task[None]:
         handled = self._monitor.latest
@@ -35,8 +35,8 @@ class PartitionReview:
         self._worker.close()
 
 
-def _review(state: State) -> None:
+def _review(state: RelayState) -> None:
     settings = state.settings
-    with closing(state.connect(PATIENCE)) as conn:
-        record = require_set_up(conn, settings.postgres.slot)
-        partitions.review(conn, settings, record, read_catalog(conn, settings))
+    with closing(state.connect(LONGEST_WAIT)) as conn:
+        slot_state = require_set_up(conn, settings.postgres.slot)
+        partitions.review(conn, settings, slot_state, read_catalog(conn, settings))

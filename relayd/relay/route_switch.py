@@ -2,40 +2,40 @@
 
 from functools import partial
 
-from relayd.core.ack_tracker import Cursor
+from relayd.core.ack_tracker import AckTracker
 from relayd.core.dispatch import Dispatcher
-from relayd.deadletters.job import Releaser
+from relayd.deadletters.job import RedriveJob
 from relayd.postgres import mapping_versions
-from relayd.relay.committer import Settler
-from relayd.relay.database import StoreAccess
-from relayd.relay.state import Routes, State
+from relayd.relay.committer import Committer
+from relayd.relay.database import Database
+from relayd.relay.state import RelayState, Routes
 from relayd.relay.tasks import Task
-from relayd.relay.wal_consumer import Intake
+from relayd.relay.wal_consumer import WalConsumer
 
 
-class Reloader:
+class RouteSwitch:
     """The stream pauses until all that the old routes sent is recorded, so a crash cannot repeat it by the new ones."""
 
     def __init__(
         self,
-        state: State,
+        state: RelayState,
         routes: Routes,
-        cursor: Cursor,
+        tracker: AckTracker,
         dispatcher: Dispatcher,
-        settler: Settler,
-        access: StoreAccess,
-        releaser: Releaser,
-        intake: Intake | None,
+        committer: Committer,
+        database: Database,
+        redrive: RedriveJob,
+        consumer: WalConsumer | None,
         reread_until: int,
     ) -> None:
         """Events before `reread_until` may have been sent by an earlier session too."""
         self._state = state
-        self._cursor = cursor
+        self._tracker = tracker
         self._dispatcher = dispatcher
-        self._settler = settler
-        self._access = access
-        self._releaser = releaser
-        self._intake = intake
+        self._committer = committer
+        self._database = database
+        self._redrive = redrive
+        self._consumer = consumer
         self._reread_until = reread_until
         self._use(routes)
 
@@ -49,21 +49,21 @@ class Reloader:
         while True:
             if self.busy:
                 routes = self._state.routes
-                if self._intake:
+                if self._consumer:
                     yield from self._end_old_routes(routes)
                 self._use(routes)
             yield
 
     def _end_old_routes(self, new: Routes) -> Task[None]:
-        store, call = self._access.store, self._access.call
-        yield from self._settler.settled()
-        yield from call(partial(store.save_mark, mark=self._cursor.mark))
+        store, call = self._database.store, self._database.call
+        yield from self._committer.committed()
+        yield from call(partial(store.save_checkpoint, checkpoint=self._tracker.checkpoint))
         differ = partial(
             mapping_versions.destinations_differ,
             slot=self._state.settings.postgres.slot,
             outboxes=new.outboxes,
         )
-        if self._cursor.mark.lsn < self._reread_until and (yield from call(differ)):
+        if self._tracker.checkpoint.lsn < self._reread_until and (yield from call(differ)):
             self._state.renew = True  # the next session starts another generation of positions
             while True:
                 yield
@@ -72,9 +72,9 @@ class Reloader:
         )
 
     def _use(self, routes: Routes) -> None:
-        self._routes = self._releaser.routes = routes
+        self._routes = self._redrive.routes = routes
         limits = routes.dead_letters
         self._dispatcher.max_count = limits.max_count if limits.policy == "store" else 0
         self._dispatcher.max_bytes = limits.max_bytes
-        if self._intake:
-            self._intake.reader.use(routes.routers)
+        if self._consumer:
+            self._consumer.reader.use(routes.routers)

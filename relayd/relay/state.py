@@ -7,13 +7,13 @@ from typing import NamedTuple, Self
 
 import structlog
 
-from relayd.core.checkpoint import Mark
+from relayd.core.checkpoint import Checkpoint
 from relayd.core.dispatch import CannotStore
 from relayd.errors import NeedsOperator
 from relayd.kafka.admin import LARGEST_REQUEST
 from relayd.mapping.router import Router
 from relayd.postgres.connection import Connection, connect
-from relayd.relay.tasks import Bell
+from relayd.relay.tasks import Wakeup
 from relayd.settings.model import DeadLetterSettings, Settings
 from relayd.settings.outboxes import OutboxSettings
 from relayd.telemetry.metrics import Metrics
@@ -40,13 +40,13 @@ class Routes(NamedTuple):
         )
 
 
-class State:
+class RelayState:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.routes = Routes.of(settings)
         self.metrics = Metrics()
         self.tracer = configured_tracer()
-        self.bell = Bell()
+        self.wakeup = Wakeup()
         self.stopping = threading.Event()
         self.renew = False  # the session should drain, and a new one start
         self.role = "starting"  # then streaming, standing by, or reconnecting
@@ -56,21 +56,23 @@ class State:
         self.relay_id: str | None = None  # of the database that this process serves
         self.epoch: int | None = None  # of this process's last checkpoint
         self.confirmed_lsn = 0  # by the session that is streaming now; the slot's own could be anyone's doing
-        self.marks: dict[str, tuple[Mark, int]] = {}  # by generation: the last session's mark and letter
+        self.checkpoints: dict[
+            str, tuple[Checkpoint, int]
+        ] = {}  # by generation: the last session's mark and letter
         self.silence_limit = settings.postgres.sender_timeout
         self.smallest_limit = LARGEST_REQUEST  # of any topic met so far
         self.refresh_secrets: Callable[[], None] = lambda: None
 
-    def connect(self, patience: float) -> Connection:
+    def connect(self, answer_timeout: float) -> Connection:
         """With the newest secrets, if the ones in hand are refused."""
         tried = self.settings.postgres
         try:
-            return connect(tried, patience=patience)
+            return connect(tried, answer_timeout=answer_timeout)
         except NeedsOperator:
             self.refresh_secrets()
             if self.settings.postgres == tried:
                 raise
-        return connect(self.settings.postgres, patience=patience)
+        return connect(self.settings.postgres, answer_timeout=answer_timeout)
 
     def become(self, role: str) -> None:
         if role != self.role and role != "reconnecting":

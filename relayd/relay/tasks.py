@@ -29,7 +29,7 @@ class Job(Protocol):
         """Never ends."""
 
 
-class Bell:
+class Wakeup:
     """Wakes the loop from any thread."""
 
     def __init__(self) -> None:
@@ -37,11 +37,11 @@ class Bell:
         os.set_blocking(self.fd, False)
         os.set_blocking(self._write, False)
 
-    def ring(self) -> None:
+    def set(self) -> None:
         with suppress(BlockingIOError):
             os.write(self._write, b".")
 
-    def silence(self) -> None:
+    def clear(self) -> None:
         with suppress(BlockingIOError):
             os.read(self.fd, 65536)
 
@@ -49,13 +49,13 @@ class Bell:
 class Worker:
     """One thread, so its calls run in order."""
 
-    def __init__(self, name: str, bell: Bell) -> None:
+    def __init__(self, name: str, wakeup: Wakeup) -> None:
         self._executor = ThreadPoolExecutor(1, name)
-        self._bell = bell
+        self._wakeup = wakeup
 
     def run(self, call: Callable[[], T]) -> Task[T]:
         future = self._executor.submit(call)
-        future.add_done_callback(lambda _: self._bell.ring())
+        future.add_done_callback(lambda _: self._wakeup.set())
         while not future.done():
             yield
         return future.result()

@@ -2,28 +2,28 @@
 
 import time
 
-from relayd.core.ack_tracker import Cursor
+from relayd.core.ack_tracker import AckTracker
 from relayd.core.dispatch import CannotStore, UnknownTopics
 from relayd.core.pgoutput import unix_time
-from relayd.core.read_pacer import Pacer
-from relayd.core.stream_reader import Reader, UnvettedLayout
+from relayd.core.read_pacer import ReadPacer
+from relayd.core.stream_reader import StreamReader, UnvalidatedTable
 from relayd.errors import Reason, Transient
 from relayd.postgres.replication import Stream
 from relayd.relay.monitor import Monitor, Observation
 from relayd.relay.tasks import Task, sleep
-from relayd.relay.topic_cache import TopicWatch
+from relayd.relay.topic_cache import TopicCache
 
 CHUNK = 96 << 10  # bytes of frames for each turn of the loop
 
 
-class Intake:
+class WalConsumer:
     def __init__(
         self,
         stream: Stream,
-        reader: Reader,
-        cursor: Cursor,
-        pacer: Pacer,
-        topics: TopicWatch,
+        reader: StreamReader,
+        tracker: AckTracker,
+        pacer: ReadPacer,
+        topics: TopicCache,
         monitor: Monitor,
         silence_limit: float,
     ) -> None:
@@ -32,12 +32,12 @@ class Intake:
         self.fault: CannotStore | None = None  # the session halts while there is one
         self.obstacle: Task[None] | None = None  # to be waited out before the next frame
         self.heard_at = time.monotonic()
-        self._cursor = cursor
+        self._tracker = tracker
         self._pacer = pacer
         self._topics = topics
         self._monitor = monitor
         self._silence_limit = silence_limit
-        self._gulping = False
+        self._in_burst = False
         self._standby_lsn = 0
         self._reported_at = 0.0
         self._reported_lsn = 0
@@ -45,14 +45,14 @@ class Intake:
 
     @property
     def has_frames(self) -> bool:
-        return bool(self.reader.frames) or self._gulping
+        return bool(self.reader.frames) or self._in_burst
 
     def _fetch(self) -> None:
         now = time.monotonic()
-        if not self._gulping:
-            self._pacer.gulping(now)
+        if not self._in_burst:
+            self._pacer.begin_burst(now)
         self.reader.frames, size = self.stream.read(CHUNK)
-        self._gulping = size >= CHUNK
+        self._in_burst = size >= CHUNK
         if size:
             self.heard_at = now
             self._pacer.took(self.reader.frames, size)
@@ -69,43 +69,43 @@ class Intake:
         if self.reader.frames:
             self._read()
         if not self.has_frames:
-            self._pacer.digested(self.reader.commit_time)
+            self._pacer.end_burst(self.reader.commit_time)
 
     def _read(self) -> None:
         reader = self.reader
-        batch = self._cursor.new_batch()
+        batch = self._tracker.new_batch()
         try:
             reader.read(batch)
             self.fault = None
         except UnknownTopics as unknown:
             self.obstacle = self._topics.learn(unknown.names)
-        except UnvettedLayout:
-            self.obstacle = self._vetting()
+        except UnvalidatedTable:
+            self.obstacle = self._validation()
         except CannotStore as fault:
             self.fault, self.obstacle = fault, self.waiting_for_room(fault)
-        if batch.topics or batch.changes or batch.dropped or batch.lsn > self._cursor.added_lsn:
-            self._cursor.add(batch)
+        if batch.topics or batch.changes or batch.dropped or batch.lsn > self._tracker.added_lsn:
+            self._tracker.add(batch)
         self.clear_obstacle()
 
     def clear_obstacle(self) -> None:
         if self.obstacle and next(self.obstacle, "ended"):
             self.obstacle = None
 
-    def _vetting(self) -> Task[None]:
+    def _validation(self) -> Task[None]:
         self._monitor.poke()
-        vetted = self.reader.vetted_lsn
-        while self.reader.vetted_lsn == vetted:
+        validated = self.reader.validated_lsn
+        while self.reader.validated_lsn == validated:
             yield
 
     def waiting_for_room(self, fault: CannotStore) -> Task[None]:
         yield from sleep(0.5)
         yield from self._topics.learn(fault.topics)
 
-    def vet(self, observation: Observation) -> None:
+    def validate(self, observation: Observation) -> None:
         """The catalog was intact, and this session the holder, at this observation."""
         catalog = observation.catalog
-        self.reader.vetted_lsn = catalog.server.flushed_lsn
-        self.reader.catalog = {table.oid: table.layout for table in catalog.tables.values() if table}
+        self.reader.validated_lsn = catalog.server.flushed_lsn
+        self.reader.catalog = {table.oid: table.columns for table in catalog.tables.values() if table}
         self._standby_lsn = catalog.server.standby_lsn
 
     @property
@@ -117,7 +117,7 @@ class Intake:
     def report(self, now: float) -> None:
         """Goes on while nothing is read, so that the server keeps the connection."""
         reader = self.reader
-        confirmed = self._cursor.confirm(reader.vetted_lsn, self._standby_lsn)
+        confirmed = self._tracker.confirm(reader.validated_lsn, self._standby_lsn)
         waited = now - self._reported_at
         if waited > self._report_interval or (
             waited > 0.05 and (reader.reply_wanted or confirmed > self._reported_lsn)

@@ -16,11 +16,11 @@ from typing import Any
 
 import structlog
 
-from relayd.core.partition_queues import TopicFacts
+from relayd.core.partition_queues import TopicInfo
 from relayd.errors import NeedsOperator, Reason
 from relayd.kafka import consumer
 from relayd.kafka.admin import Cluster
-from relayd.kafka.consumer import Place
+from relayd.kafka.consumer import PartitionId
 from relayd.kafka.producer import PARTITIONERS
 from relayd.mapping.position_headers import POSITION_HEADER
 from relayd.postgres.partition_counts import Count, in_use
@@ -32,15 +32,15 @@ from relayd.repair.key_order import (
     REPLAY_HEADER,
     UNORDERED,
     Copy,
-    Event,
     Expected,
-    History,
+    KeyEvent,
+    KeyHistory,
     Run,
     Surroundings,
     T,
     excuse,
 )
-from relayd.repair.pairing import Pairing, lane
+from relayd.repair.pairing import Pairing, key_group
 from relayd.repair.undelivered import Reasons, Undelivered
 
 log = structlog.get_logger()
@@ -48,7 +48,7 @@ log = structlog.get_logger()
 LOG_INTERVAL = 5.0
 _SUSPECT_MASK = 2**24 - 1
 _FEW_KEYS = 100
-_IDENTITY, _LANE = attrgetter("identity"), attrgetter("lane")
+_IDENTITY, _KEY_GROUP = attrgetter("identity"), attrgetter("key_group")
 _COMMIT_LSN = slice(26, 42)  # of a position
 _SKEW = 1000  # records at a partition's start, among which commit order may differ from order_by
 
@@ -86,11 +86,11 @@ class Comparison:
         self.counts = Counter[str]()  # of chosen rows and topics, by verdict; without those in `histories`
         self.strays = Counter[str]()  # by topic: records of this slot that no row accounts for
         self.decided = set[bytes]()  # ids of events that an operator may have sent to another topic or key
-        self._mended: set[int] = set()  # their copies
-        self.facts: dict[str, TopicFacts] = {}
+        self._edited: set[int] = set()  # their copies
+        self.info: dict[str, TopicInfo] = {}
         self._hashed_over: dict[str, int] = {}  # by topic, a number of partitions
-        self.partitions: dict[Place, _Partition] = {}
-        self.unread: set[Place] = set()
+        self.partitions: dict[PartitionId, _Partition] = {}
+        self.unread: set[PartitionId] = set()
         self.outboxes: dict[str, set[str]] = {}  # by topic
         self._cluster, self._generation = cluster, generation[:8].encode()  # see position_generation
         self._partition_counts = partition_counts
@@ -129,20 +129,20 @@ class Comparison:
             self._id_headers.add(id_header)
 
     def _suspect(self, entries: Iterable[Expected | Copy]) -> None:
-        for each in map(lane, entries):
+        for each in map(key_group, entries):
             self._suspects[each & _SUSPECT_MASK] = 1
 
     def read_topics(self) -> None:
         """For a replay of a few keys, this leaves `unread` the partitions that have none of their recent events."""
         for name, verdict in self._cluster.describe(self.outboxes).items():
-            if isinstance(verdict, TopicFacts):
-                self.facts[name] = verdict
+            if isinstance(verdict, TopicInfo):
+                self.info[name] = verdict
                 self._hashed_over[name] = in_use(self._partition_counts, name, verdict)
             elif verdict.cause != Reason.MISSING_TOPIC:
                 raise NeedsOperator(
                     Reason.KAFKA_REFUSED, f"Cannot read topic {name}: {verdict.detail}, and Read."
                 )
-        counts = {name: facts.partitions for name, facts in self.facts.items()}
+        counts = {name: info.partitions for name, info in self.info.items()}
         starts = consumer.offsets(self._cluster, counts, end=False)
         ends = consumer.offsets(self._cluster, counts, end=True)
         self.partitions = {place: _Partition(range(starts[place], end)) for place, end in ends.items()}
@@ -162,11 +162,11 @@ class Comparison:
         """Wherever a key can have gone since it first went where it goes today. Partitions are only ever added."""
         count = self._hashed_over.get(topic, 0)
         if key is None or partition >= 0 or not count:
-            return range(self.facts[topic].partitions if count else 0)
+            return range(self.info[topic].partitions if count else 0)
         homes = [self._partitioner(key, earlier) for earlier in range(1, count + 1)]
         return homes[homes.index(homes[-1]) :]
 
-    def _read(self, places: set[Place]) -> None:
+    def _read(self, places: set[PartitionId]) -> None:
         spans = {place: self.partitions[place].span for place in places}
         done, total = 0, sum(map(len, spans.values()))
         for page in consumer.read(self._cluster, spans, PAGE):
@@ -174,7 +174,7 @@ class Comparison:
             done += len(page)
             self._progress("reading topics", records=done, of=total)
         # Retention may have caught up meanwhile.
-        counts = {name: facts.partitions for name, facts in self.facts.items()}
+        counts = {name: info.partitions for name, info in self.info.items()}
         for place, start in consumer.offsets(self._cluster, counts, end=False).items():
             self.partitions[place].span = range(start, self.partitions[place].span.stop)
 
@@ -219,13 +219,13 @@ class Comparison:
                 if position[:16] != highest[:16]:
                     highest = position
             if decided and event_id in decided:
-                self._mended.add(identity)
+                self._edited.add(identity)
         partition.highest = highest
         self._copies.add(copies)
         if not self._replaying:
             self._suspect(unusual)
 
-    def histories(self) -> Iterator[History]:
+    def histories(self) -> Iterator[KeyHistory]:
         """Every key that the join could not settle. `counts` is complete once this is exhausted."""
         self.counts.clear()
         self.strays.clear()
@@ -239,16 +239,16 @@ class Comparison:
         for partition in self.partitions.values():
             _limit_removals(partition)
         self.counts.clear()
-        lanes, pairing = Spill(Event, _LANE), Pairing(self._home, keep)
+        groups, pairing = Spill(KeyEvent, _KEY_GROUP), Pairing(self._home, keep)
         for number, (rows, copies) in parts(self._rows, self._copies):
             events = pairing.events(keep(rows), keep(copies))
-            lanes.add(self._gather(events, self._undelivered.reasons(number)))
+            groups.add(self._gather(events, self._undelivered.reasons(number)))
             self._progress("gathering keys", percent=100 * number // BUCKETS)
-        for number, (events,) in parts(lanes):
-            for _, group in groupby(keep(events, _LANE), _LANE):
+        for number, (events,) in parts(groups):
+            for _, group in groupby(keep(events, _KEY_GROUP), _KEY_GROUP):
                 of_key = keep(group)
                 if row := next((event.row for event in of_key if event.row), None):
-                    yield History(
+                    yield KeyHistory(
                         of_key, self._surroundings(row), keep if len(of_key) < IN_MEMORY else self._keep
                     )
             self._progress("judging keys", percent=100 * number // BUCKETS)
@@ -267,21 +267,21 @@ class Comparison:
             if copy is not None:
                 delivered += row.flags & CHOSEN
                 if copy.value != row.value or (copy.headers != row.headers and copy.position is not None):
-                    unusual.add(lane(row))
+                    unusual.add(key_group(row))
                 if truncated:
                     self._note_survivor(row, copy)
             elif verdict := waiting(row.identity) or excuse(row.flags):
                 self.counts[verdict] += row.flags & CHOSEN
             else:
                 if row.flags & CHOSEN:
-                    unusual.add(lane(row))
+                    unusual.add(key_group(row))
                 if truncated:
                     partition = self.partitions.get((row.topic, self._home(row)))
                     if partition and partition.span.start:
                         partition.absent.append(row.rank)
         self.counts[DELIVERED] += delivered
         for copy in found.values():
-            if (copy.position or b"").startswith(self._generation) and copy.identity not in self._mended:
+            if (copy.position or b"").startswith(self._generation) and copy.identity not in self._edited:
                 self.strays[copy.topic] += 1
         for each in () if self._replaying else unusual:
             self._suspects[each & _SUSPECT_MASK] = 1
@@ -293,7 +293,7 @@ class Comparison:
         if copy.offset <= partition.early_until and rank > partition.early.get(outbox, 0):
             partition.early[outbox] = rank
 
-    def _gather(self, events: Iterable[Event], waiting: Reasons) -> Iterator[Event]:
+    def _gather(self, events: Iterable[KeyEvent], waiting: Reasons) -> Iterator[KeyEvent]:
         """The suspect keys' events. The others are counted again."""
         suspects, counts = self._suspects, self.counts
         for event in events:
@@ -302,7 +302,7 @@ class Comparison:
                 event.recent = bool(event.position and self._is_recent(event.position))
             elif not event.last:
                 event.verdict = waiting(row.identity) or excuse(row.flags) or MISSING
-            if suspects[event.lane & _SUSPECT_MASK]:
+            if suspects[event.key_group & _SUSPECT_MASK]:
                 yield event
             elif row and row.flags & CHOSEN:
                 counts[event.verdict] += 1
@@ -315,11 +315,11 @@ class Comparison:
         return self._partitioner(entry.key, count) if count and entry.key is not None else -1
 
     def _surroundings(self, row: Expected) -> Surroundings:
-        number, facts = self._home(row), self.facts.get(row.topic)
+        number, info = self._home(row), self.info.get(row.topic)
         home = self.partitions.get((row.topic, number))
 
         def every() -> list[_Partition]:
-            return [self.partitions[row.topic, at] for at in range(facts.partitions if facts else 0)]
+            return [self.partitions[row.topic, at] for at in range(info.partitions if info else 0)]
 
         places = [home] if home else every()
 
@@ -328,7 +328,7 @@ class Comparison:
             moved = home and not home.span.start and absent.rank < home.lowest.get(absent.outbox, 0)
             return any(self._expired(absent, partition) for partition in (every() if moved else places))
 
-        compacted = bool(facts and facts.compacted) and any(p.read < p.span.stop for p in places)
+        compacted = bool(info and info.compacted) and any(p.read < p.span.stop for p in places)
         return Surroundings(number, compacted, any(p.span.start for p in places), expired)
 
     def _is_recent(self, position: bytes) -> bool:

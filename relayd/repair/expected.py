@@ -7,20 +7,21 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from relayd.mapping.router import Plan, Routed, Unroutable
+from relayd.mapping.record import Record, Unroutable
+from relayd.mapping.router import Plan
 from relayd.mapping.row import Row
 from relayd.postgres import partitions
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection
 from relayd.postgres.mapping_versions import NEXT_XID, mapping_of, route_versions, router_of
 from relayd.postgres.rows import Ordered, lock, pages
-from relayd.postgres.schema import OutboxRecord
+from relayd.postgres.schema import OutboxState
 from relayd.postgres.skipped_rows import skipped_rows
-from relayd.repair import key_order as is_
+from relayd.repair import key_order
 from relayd.repair.external_sort import PAGE
 from relayd.repair.key_order import Expected
 from relayd.repair.requests import place_of
-from relayd.repair.row_filter import Choice, key_column
+from relayd.repair.row_filter import RowFilter, key_column
 from relayd.settings.model import Settings
 
 _NEVER = 2**63
@@ -41,16 +42,16 @@ class _Earlier:
 
 class Expectation:
     def __init__(
-        self, conn: Connection, settings: Settings, outbox: OutboxRecord, table: Table, *, ordered: bool
+        self, conn: Connection, settings: Settings, outbox: OutboxState, table: Table, *, ordered: bool
     ) -> None:
         """`conn` is in the transaction whose snapshot is to be read. `ordered` insists on an order."""
         self.name, self.table = outbox.name, table
         self.config = config = settings.outboxes[outbox.name]
         mapping = mapping_of(config)
         self.router = router_of(outbox.name, mapping)  # a schema added later must not disown what was sent
-        self.plan = self.router.plan(table.layout)
+        self.plan = self.router.plan(table.columns)
         gated = ordered and (config.due or any(route.payload_schema for route in config.routes))
-        self._gate = config.router(outbox.name).plan(table.layout) if gated else None
+        self._gate = config.router(outbox.name).plan(table.columns) if gated else None
         self.id_header = self.router.mapping.id_header if self.router.mapping.id else None
         self.rows = self.dropped = 0  # of those chosen
         self.last_rank = 0
@@ -68,53 +69,50 @@ class Expectation:
 
     def _plan_of(self, mapping: str) -> Plan | None:
         with suppress(ValidationError):
-            return router_of(self.name, mapping).plan(self.table.layout)
+            return router_of(self.name, mapping).plan(self.table.columns)
         return None
 
     def identities(self, row: Row) -> list[tuple[str, int]]:
         """By topic, for a row that comes from elsewhere than the table."""
-        routed = self._route(row)
-        if routed is None:
+        record = self._route(row)
+        if record is None:
             return []
-        topics, key, value, headers = routed[:4]
+        topics, key, value, headers = record[:4]
         event_id = headers[0][1] if self.id_header or not topics[0] else None
         return [(topic, hash((topic, key, event_id or hash(value)))) for topic in topics]
 
-    def _route(self, row: Row) -> Routed | None:
+    def _route(self, row: Row) -> Record | None:
         """A row that cannot be routed is expected on a topic without a name."""
         try:
             return self.plan.route(row, None)
         except Unroutable as fault:
             event_id = (self.plan.event_id(row) or "").encode()
-            value = None if event_id else b"\0".join(filter(None, row[: len(self.table.layout)]))
+            value = None if event_id else b"\0".join(filter(None, row[: len(self.table.columns)]))
             return ("",), fault.key, value, [("", event_id)], -1, 0, 0
 
     def read(
-        self, choice: Choice, scope: str, first_rank: int, loss: Loss | None = None
+        self, row_filter: RowFilter, scope: str, first_rank: int, loss: Loss | None = None
     ) -> Iterator[list[Expected]]:
         """`scope` is `chosen` rows, those that share their `keys`, or `all`."""
         conn, table = self._conn, self.table
-        chosen = choice.sql(conn, self.name, self.config, self.router, table)
+        chosen = row_filter.sql(conn, self.name, self.config, self.router, table)
         where = [chosen] if scope == "chosen" else []
         if scope == "keys" and chosen not in ("true", "false") and (column := key_column(self.router, table)):
             keys = f"({column} IS NULL OR {column} IN (SELECT {column} FROM {table.name} WHERE {chosen}))"
-            where = [choice.among_keys(column) if choice.keys else keys]
+            where = [row_filter.among_keys(column) if row_filter.keys else keys]
         skipped = skipped_rows(conn, self._slot, self._outbox, table)
-        base = is_.UNORDERED * (self._ordered.column is None)
-        if self.config.retention and not (scope == "chosen" and choice.narrows):
-            base |= is_.PRUNED
-        test, earlier = choice.test(self.plan), self._earlier
+        base = key_order.UNORDERED * (self._ordered.column is None)
+        if self.config.retention and not (scope == "chosen" and row_filter.narrows):
+            base |= key_order.PRUNED
+        test, earlier = row_filter.test(self.plan), self._earlier
         if loss and loss.delivered_xid is None:
-            earlier, base = [], base | is_.UNDATED
-        known = (
-            f"{base} + (({chosen}) IS TRUE)::int * {is_.CHOSEN} + ({skipped.condition})::int * {is_.SKIPPED}"
-        )
+            earlier, base = [], base | key_order.UNDATED
+        known = f"{base} + (({chosen}) IS TRUE)::int * {key_order.CHOSEN}"
+        known += f" + ({skipped.condition})::int * {key_order.SKIPPED}"
         if doubted := partitions.doubted(
             self._outbox, table
         ):  # so that no old row of theirs passes for expired
-            known += (
-                f" + ({table.name}.tableoid IN ({', '.join(map(str, doubted))}))::int * {is_.UNCONFIRMED}"
-            )
+            known += f" + ({table.name}.tableoid IN ({', '.join(map(str, doubted))}))::int * {key_order.UNCONFIRMED}"
         closely = bool(test or earlier or loss or self.decided or self._gate)
         extras = [f"{table.name}.xmin"] * closely + [known, place_of(table)]
         next_xid = conn.one(f"SELECT {NEXT_XID}")[0]
@@ -130,25 +128,25 @@ class Expectation:
                 rank += 1
                 flags = int(row[-2])
                 try:
-                    routed = route(row, None)
+                    record = route(row, None)
                 except Unroutable:
-                    routed = self._route(row)
-                if test and flags & is_.CHOSEN and not test(row, routed and routed[1]):
-                    flags ^= is_.CHOSEN
-                self.rows += flags & is_.CHOSEN
-                if routed is None:
-                    self.dropped += flags & is_.CHOSEN
+                    record = self._route(row)
+                if test and flags & key_order.CHOSEN and not test(row, record and record[1]):
+                    flags ^= key_order.CHOSEN
+                self.rows += flags & key_order.CHOSEN
+                if record is None:
+                    self.dropped += flags & key_order.CHOSEN
                     continue
-                topics, key, value, headers, partition, _, size = routed
+                topics, key, value, headers, partition, _, size = record
                 if value is None:
-                    flags |= is_.TOMBSTONE
+                    flags |= key_order.TOMBSTONE
                 digest, others = hash(value), hash(tuple(headers))
                 event_id = headers[0][1] if has_id or not topics[0] else None
                 for topic in topics:
                     mine = flags
                     if closely:
                         xid = next_xid - (next_xid - int(row[-3])) % 2**32
-                        mine |= self._past(row, routed, topic, xid, earlier, loss)
+                        mine |= self._past(row, record, topic, xid, earlier, loss)
                     identity = hash((topic, key, event_id or digest))
                     page.append(
                         Expected(
@@ -159,32 +157,34 @@ class Expectation:
             yield page
 
     def _past(
-        self, row: Row, routed: Routed, topic: str, xid: int, earlier: list[_Earlier], loss: Loss | None
+        self, row: Row, record: Record, topic: str, xid: int, earlier: list[_Earlier], loss: Loss | None
     ) -> int:
         """The flags that come from what has happened since the row was written."""
         flags = 0
         if self.decided and (topics := self.decided.get(self.plan.event_id(row))):
-            flags |= is_.DECIDED * (topic in topics or "" in topics or not topic)
+            flags |= key_order.DECIDED * (topic in topics or "" in topics or not topic)
         if loss and (self._outbox.backfill or (loss.delivered_xid is not None and xid >= loss.delivered_xid)):
-            flags |= is_.UNCONFIRMED | is_.AFTER_ALL * (loss.missed_last and not self._outbox.backfill)
+            flags |= key_order.UNCONFIRMED | key_order.AFTER_ALL * (
+                loss.missed_last and not self._outbox.backfill
+            )
         if self._gate:
             try:
                 self._gate.route(row, None)
             except Unroutable:
-                flags |= is_.BARRED
+                flags |= key_order.BARRED
         for version in earlier:
             if xid < version.until_xid:
-                flags |= self._difference(version.plan, row, routed, topic)
+                flags |= self._difference(version.plan, row, record, topic)
         return flags
 
-    def _difference(self, plan: Plan | None, row: Row, routed: Routed, topic: str) -> int:
+    def _difference(self, plan: Plan | None, row: Row, record: Record, topic: str) -> int:
         try:
             before = plan.route(row, None) if plan else None
         except Unroutable:  # it was a dead letter, and went by later routes if at all
             return 0
-        if before is None or topic not in before[0] or before[1] != routed[1]:
-            return is_.REROUTED
-        if before[2:4] == routed[2:4]:
+        if before is None or topic not in before[0] or before[1] != record[1]:
+            return key_order.REROUTED
+        if before[2:4] == record[2:4]:
             return 0
-        same_identity = before[3][:1] == routed[3][:1] if self.id_header else before[2] == routed[2]
-        return is_.RESHAPED if same_identity else is_.REROUTED
+        same_identity = before[3][:1] == record[3][:1] if self.id_header else before[2] == record[2]
+        return key_order.RESHAPED if same_identity else key_order.REROUTED

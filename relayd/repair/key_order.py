@@ -15,7 +15,7 @@ import msgspec
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
-Place: TypeAlias = tuple[int, int]  # of a record: partition and offset
+Location: TypeAlias = tuple[int, int]  # of a record: partition and offset
 
 REPLAY_HEADER = "relayd-replay"
 
@@ -101,15 +101,15 @@ class Surroundings(NamedTuple):
     expired: Callable[[Expected], bool]  # it is old enough to have been at the partition's deleted start
 
 
-class Event(msgspec.Struct, array_like=True, gc=False):
+class KeyEvent(msgspec.Struct, array_like=True, gc=False):
     """A row and what matters of its copies. It may lack either."""
 
-    lane: int
+    key_group: int
     row: Expected | None
     verdict: str
-    first: Place | None = None
-    last: Place | None = None
-    sent: Place | None = None  # the first that is no replay
+    first: Location | None = None
+    last: Location | None = None
+    sent: Location | None = None  # the first that is no replay
     sendings: int = 0  # replays aside
     position: bytes | None = None
     replayed: bool = False  # the last copy is
@@ -121,7 +121,7 @@ class Event(msgspec.Struct, array_like=True, gc=False):
         return self.sendings > 1
 
 
-def is_due(event: Event) -> bool:
+def is_due(event: KeyEvent) -> bool:
     """Whether the topic should have it."""
     return bool(event.last) or event.verdict == MISSING
 
@@ -135,10 +135,10 @@ def excuse(flags: int) -> str | None:
     return "rerouted" if flags & REROUTED and not flags & UNCONFIRMED else None
 
 
-class History:
+class KeyHistory:
     """`events` is in the order that they should have, each with its verdict. Those still to come are `waiting`."""
 
-    def __init__(self, events: Run[Event], around: Surroundings, keep: Keep) -> None:
+    def __init__(self, events: Run[KeyEvent], around: Surroundings, keep: Keep) -> None:
         """An event without a copy comes as `MISSING`, or with the reason for which it has not been sent."""
         self.around, self._keep, home = around, keep, around.home
         # Once partitions are added, a key's older records are on another.
@@ -153,21 +153,21 @@ class History:
         )
         if present is not by_last_copy and len({e.last[0] for e in present if e.last}) == 1:
             present = keep(reversed(keep(self._judge_order(present, _end(by_last_copy)))))
-        self.events: Run[Event] = present
-        self.waiting: Run[Event] = []
+        self.events: Run[KeyEvent] = present
+        self.waiting: Run[KeyEvent] = []
         if len(present) < len(events):
             self.waiting = keep((event for event in events if event.verdict in WAITING), _rank)
             absent = (event for event in events if not event.last and event.verdict not in WAITING)
             self.events = keep(_merge(present, keep(self._place(keep(absent, _rank), events), _follows)))
 
-    def _reorder(self, events: Run[Event], key: Callable[[Event], Any]) -> Run[Event]:
+    def _reorder(self, events: Run[KeyEvent], key: Callable[[KeyEvent], Any]) -> Run[KeyEvent]:
         """Sort those that have a key, and leave the others where they are."""
         if all(starmap(le, pairwise(filter(None, map(key, events))))):
             return events
         ordered = iter(self._keep(filter(key, events), key))
         return self._keep(next(ordered) if key(event) else event for event in events)
 
-    def _judge_order(self, present: Run[Event], last_word: Event) -> Iterator[Event]:
+    def _judge_order(self, present: Run[KeyEvent], last_word: KeyEvent) -> Iterator[KeyEvent]:
         """From the newest back. Disorder counts until the events concerned have come again in order."""
         # A late repeat is allowed, unless it is the key's last word where that counts.
         stale = last_word.last != _end(present).last and (self.ends_with_replay or self.around.compacted)
@@ -183,7 +183,7 @@ class History:
                 event.verdict = MISORDERED
             yield event
 
-    def _place(self, absent: Run[Event], every: Run[Event]) -> Iterator[Event]:
+    def _place(self, absent: Run[KeyEvent], every: Run[KeyEvent]) -> Iterator[KeyEvent]:
         """Put each absent event after the rows that rank below it. In doubt, it is older than a stray record."""
         if not absent:
             return
@@ -216,8 +216,8 @@ class History:
             yield event
 
     def onwards_from(
-        self, wanted: Callable[[Event], object], only: Callable[[Event], object] | None = None
-    ) -> Run[Event]:
+        self, wanted: Callable[[KeyEvent], object], only: Callable[[KeyEvent], object] | None = None
+    ) -> Run[KeyEvent]:
         """The first event that is wanted, and all after it."""
         return self._keep(filter(only, dropwhile(lambda event: not wanted(event), self.events)))
 
@@ -225,7 +225,7 @@ class History:
 class _Remains:
     """What the topic still has of a key."""
 
-    def __init__(self, present: Run[Event], every: Run[Event]) -> None:
+    def __init__(self, present: Run[KeyEvent], every: Run[KeyEvent]) -> None:
         self.first_recent: int | None = None
         self._lowest, self._highest, self._has_strays = float("inf"), float("-inf"), False
         for at, event in enumerate(present):
@@ -256,11 +256,11 @@ class _Remains:
 _last, _rank, _follows = attrgetter("last"), attrgetter("row.rank"), attrgetter("follows")
 
 
-def _end(events: Run[Event]) -> Event:
+def _end(events: Run[KeyEvent]) -> KeyEvent:
     return next(reversed(events))
 
 
-def _merge(present: Run[Event], absent: Run[Event]) -> Iterator[Event]:
+def _merge(present: Run[KeyEvent], absent: Run[KeyEvent]) -> Iterator[KeyEvent]:
     rest, passed = iter(present), 0
     for event in absent:
         yield from islice(rest, event.follows - passed)

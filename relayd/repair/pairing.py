@@ -15,10 +15,10 @@ from relayd.repair.key_order import (
     RESHAPED,
     SKIPPED,
     Copy,
-    Event,
     Expected,
     Keep,
-    Place,
+    KeyEvent,
+    Location,
     Run,
 )
 
@@ -26,7 +26,7 @@ _MAY_DIFFER = DECIDED | RESHAPED | REROUTED | SKIPPED
 _IDENTITY, _CONTENT = attrgetter("identity"), attrgetter("identity", "value")
 
 
-def lane(entry: Expected | Copy) -> int:
+def key_group(entry: Expected | Copy) -> int:
     """The same for all that has one key on one topic. Events without a key have no order, so each is on its own."""
     return entry.identity if entry.key is None else hash((entry.topic, entry.key))
 
@@ -36,9 +36,9 @@ class Pairing:
         """`home` gives the partition that a record would go to today."""
         self._home, self._keep = home, keep
 
-    def events(self, rows: Run[Expected], copies: Run[Copy]) -> Iterator[Event]:
+    def events(self, rows: Run[Expected], copies: Run[Copy]) -> Iterator[KeyEvent]:
         """One for each row, and for each identity that has only records. Each partition's records are in order."""
-        events = {row.identity: Event(lane(row), row, MISSING) for row in rows}
+        events = {row.identity: KeyEvent(key_group(row), row, MISSING) for row in rows}
         shared: set[int] = set()
         if len(events) < len(rows):
             shared = {identity for identity, count in Counter(map(_IDENTITY, rows)).items() if count > 1}
@@ -52,10 +52,10 @@ class Pairing:
             if event := events.get(copy.identity):
                 self._add(event, copy)
             elif copy.identity not in shared:
-                events[copy.identity] = self._add(Event(lane(copy), None, DELIVERED), copy)
+                events[copy.identity] = self._add(KeyEvent(key_group(copy), None, DELIVERED), copy)
         yield from events.values()
 
-    def _add(self, event: Event, copy: Copy) -> Event:
+    def _add(self, event: KeyEvent, copy: Copy) -> KeyEvent:
         at, row = (copy.partition, copy.offset), event.row
         if event.first is None or self._precedes(event, copy, event.first):
             event.first = at
@@ -76,14 +76,14 @@ class Pairing:
                 event.verdict = ALTERED
         return event
 
-    def _precedes(self, event: Event, copy: Copy, seen: Place) -> bool:
+    def _precedes(self, event: KeyEvent, copy: Copy, seen: Location) -> bool:
         """Once partitions are added, a key's older records are on another than its home."""
         if copy.partition == seen[0]:
             return False
         home = self._home(event.row or copy)
         return (copy.partition == home, copy.partition) < (seen[0] == home, seen[0])
 
-    def _twins(self, rows: Iterable[Expected], copies: Iterable[Copy]) -> Iterator[Event]:
+    def _twins(self, rows: Iterable[Expected], copies: Iterable[Copy]) -> Iterator[KeyEvent]:
         """Rows that share an identity take turns at the records with their value. Any left over go to those without."""
         keep, home = self._keep, self._home
         twins = keep(rows, attrgetter("identity", "value", "rank"))
@@ -91,7 +91,7 @@ class Pairing:
         for same_id, with_id in _matched(twins, arrived, _IDENTITY):
             rows_here, copies_here = keep(same_id), keep(with_id)
             bare = keep(
-                Event(lane(row), row, MISSING)
+                KeyEvent(key_group(row), row, MISSING)
                 for alike, found in _matched(rows_here, copies_here, _CONTENT)
                 if next(found, None) is None
                 for row in alike
@@ -107,16 +107,20 @@ class Pairing:
             )
             for alike, found in _matched(rows_here, copies_here, _CONTENT):
                 if mine := keep(found):
-                    yield from self._deal(keep(Event(lane(row), row, MISSING) for row in alike), mine)
+                    yield from self._deal(keep(KeyEvent(key_group(row), row, MISSING) for row in alike), mine)
 
-    def _deal(self, events: Run[Event], copies: Iterable[Copy]) -> Run[Event]:
+    def _deal(self, events: Run[KeyEvent], copies: Iterable[Copy]) -> Run[KeyEvent]:
         """One to each in turn. With no events to deal to, they are of an event that has no row."""
         rest = iter(copies)
         while first := next(rest, None):
-            events = self._keep(self._round(events or [Event(lane(first), None, DELIVERED)], first, rest))
+            events = self._keep(
+                self._round(events or [KeyEvent(key_group(first), None, DELIVERED)], first, rest)
+            )
         return events
 
-    def _round(self, events: Iterable[Event], copy: Copy | None, rest: Iterator[Copy]) -> Iterator[Event]:
+    def _round(
+        self, events: Iterable[KeyEvent], copy: Copy | None, rest: Iterator[Copy]
+    ) -> Iterator[KeyEvent]:
         for at, event in enumerate(events):
             copy = next(rest, None) if at else copy
             yield self._add(event, copy) if copy else event

@@ -14,22 +14,21 @@ from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection, connect
 from relayd.postgres.mapping_versions import mapping_of
 from relayd.postgres.partition_counts import read_counts
-from relayd.postgres.schema import SlotRecord
-from relayd.repair import key_order as is_
-from relayd.repair import requests
+from relayd.postgres.schema import SlotState
+from relayd.repair import key_order, requests
 from relayd.repair.compare import Comparison
 from relayd.repair.expected import Expectation, Loss
 from relayd.repair.external_sort import Spill, parts
-from relayd.repair.key_order import Event, Expected, History
+from relayd.repair.key_order import Expected, KeyEvent, KeyHistory
 from relayd.repair.requests import Item
-from relayd.repair.row_filter import Choice
+from relayd.repair.row_filter import RowFilter
 from relayd.repair.undelivered import Undelivered
 from relayd.settings.model import Settings
 
 _PAGE = 20_000
 
 
-class Finding(NamedTuple):
+class Discrepancy(NamedTuple):
     verdict: str
     outbox: str
     event_id: str | None
@@ -43,16 +42,16 @@ def _text(value: bytes | None) -> str | None:
     return None if value is None else value.decode(errors="backslashreplace")
 
 
-class Findings:
+class Discrepancies:
     """Counts of everything, and the first few of each verdict."""
 
     def __init__(self, limit: int | None) -> None:
         self.counts = Counter[str]()
         self._limit = limit
         self._too_late: dict[str, int] = {}  # by verdict, the rank from which none will be listed
-        self._kept: dict[str, list[tuple[int, Finding]]] = {}
+        self._kept: dict[str, list[tuple[int, Discrepancy]]] = {}
 
-    def add(self, verdict: str, row: Expected, event: Event | None = None) -> None:
+    def add(self, verdict: str, row: Expected, event: KeyEvent | None = None) -> None:
         self.counts[verdict] += 1
         if row.rank > self._too_late.get(verdict, row.rank):
             return
@@ -61,7 +60,9 @@ class Findings:
         kept.append(
             (
                 row.rank,
-                Finding(verdict, row.outbox, _text(row.event_id), row.topic or None, _text(row.key), *where),
+                Discrepancy(
+                    verdict, row.outbox, _text(row.event_id), row.topic or None, _text(row.key), *where
+                ),
             )
         )
         if self._limit is not None and len(kept) > 2 * self._limit + 1000:
@@ -69,17 +70,17 @@ class Findings:
             self._too_late[verdict] = kept[self._limit][0]
             del kept[self._limit :]
 
-    def listed(self) -> list[Finding]:
+    def listed(self) -> list[Discrepancy]:
         ordered = (sorted(kept, key=lambda pair: pair[0])[: self._limit] for kept in self._kept.values())
         return [finding for kept in ordered for _, finding in kept]
 
 
-class Survey(ExitStack):
+class Reconciliation(ExitStack):
     def __init__(
         self,
         conn: Connection,
         settings: Settings,
-        record: SlotRecord,
+        slot_state: SlotState,
         tables: Mapping[str, Table | None],
         *,
         ordered: bool,
@@ -88,11 +89,11 @@ class Survey(ExitStack):
         super().__init__()
         self.expectations = {
             outbox.name: Expectation(conn, settings, outbox, table, ordered=ordered)
-            for outbox in record.outboxes
+            for outbox in slot_state.outboxes
             if (table := tables.get(outbox.name))
         }
         self.planned = Counter[str]()  # records, by topic
-        self._conn, self._settings, self._record = conn, settings, record
+        self._conn, self._settings, self._slot_state = conn, settings, slot_state
         self._tables = {name: each.table for name, each in self.expectations.items()}
         # Near ranks go together, so that the rows are fetched in about the order that the table has them.
         self._items = Spill(Item, lambda item: item.rank >> 14)
@@ -102,7 +103,7 @@ class Survey(ExitStack):
 
     def compare(
         self,
-        choice: Choice,
+        row_filter: RowFilter,
         scope: str,
         *,
         slot: tuple[int, int] | None = None,
@@ -112,23 +113,23 @@ class Survey(ExitStack):
 
         An event moves from the slot to the dead letters to its topic, so they are looked at in that order.
         """
-        settings, record, expectations = self._settings, self._record, self.expectations
+        settings, slot_state, expectations = self._settings, self._slot_state, self.expectations
         cluster = Cluster(settings.kafka)
         cluster.require_reachable()
         wary = any(loss.delivered_xid is None for loss in (losses or {}).values())
         undelivered = self.enter_context(Undelivered())
         self._comparison = comparison = Comparison(
             cluster,
-            record.generation,
+            slot_state.generation,
             slot[0] if slot else None,
             undelivered,
-            read_counts(self._conn, record.slot),
+            read_counts(self._conn, slot_state.slot),
             replaying=scope == "keys",
             wary=wary,
         )
         if slot:
             rows = undelivered.enter_context(
-                slot_peek.unconfirmed_rows(settings, record, self._tables, slot[1])
+                slot_peek.unconfirmed_rows(settings, slot_state, self._tables, slot[1])
             )
             undelivered.in_flight(
                 identity for name, row in rows for _, identity in expectations[name].identities(row)
@@ -140,34 +141,36 @@ class Survey(ExitStack):
                 for topic, identity in expectations[name].identities(row)
                 if topic not in done
             )
-            decided = queries.decided_events(conn, record.slot)
+            decided = queries.decided_events(conn, slot_state.slot)
         rank = 0
         for name, each in expectations.items():
             each.decided = decided.get(name, {})
             comparison.decided.update(event_id.encode() for event_id in each.decided if event_id)
-            comparison.expect(name, each.id_header, each.read(choice, scope, rank, (losses or {}).get(name)))
+            comparison.expect(
+                name, each.id_header, each.read(row_filter, scope, rank, (losses or {}).get(name))
+            )
             rank = each.last_rank
         comparison.read_topics()
         return comparison
 
-    def obstacle(self, events: Iterable[Event]) -> str | None:
+    def obstacle(self, events: Iterable[KeyEvent]) -> str | None:
         """Why these, the end of a key's history, cannot be sent again in full."""
         for event in events:
             if event.row is None and not event.recent:
                 return "gone"
-            if event.row and event.last and event.row.flags & is_.DECIDED:
+            if event.row and event.last and event.row.flags & key_order.DECIDED:
                 return "mended"
-            if event.row and not event.last and event.row.flags & is_.BARRED:
+            if event.row and not event.last and event.row.flags & key_order.BARRED:
                 return "unroutable"
             if (
                 event.row
-                and (facts := self._comparison.facts.get(event.row.topic))
-                and event.row.size > facts.limit
+                and (info := self._comparison.info.get(event.row.topic))
+                and event.row.size > info.limit
             ):
                 return "too_large"
         return None
 
-    def plan(self, events: Iterable[Event], newest: Iterable[bool] = repeat(False)) -> None:
+    def plan(self, events: Iterable[KeyEvent], newest: Iterable[bool] = repeat(False)) -> None:
         """Send these, of one key, in this order. Those too recent for the snapshot are left for the holder to find."""
 
         def items() -> Iterator[Item]:
@@ -200,7 +203,7 @@ class Survey(ExitStack):
         unread = {topic: offsets for topic, offsets in self._unread.items() if topic}
         mappings = {name: mapping_of(each.config) for name, each in self.expectations.items()}
         return requests.create(
-            self._conn, self._record.slot, kind, self._tables, mappings, self._pages(), unread
+            self._conn, self._slot_state.slot, kind, self._tables, mappings, self._pages(), unread
         )
 
     def _pages(self) -> Iterator[list[Item]]:
@@ -209,7 +212,7 @@ class Survey(ExitStack):
             yield page
 
 
-def chosen_events(history: History) -> Iterator[tuple[Event, Expected]]:
+def chosen_events(history: KeyHistory) -> Iterator[tuple[KeyEvent, Expected]]:
     for event in chain(history.events, history.waiting):
-        if event.row and event.row.flags & is_.CHOSEN:
+        if event.row and event.row.flags & key_order.CHOSEN:
             yield event, event.row

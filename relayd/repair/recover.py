@@ -15,46 +15,45 @@ from itertools import islice
 import structlog
 from msgspec.structs import replace
 
-from relayd.core.checkpoint import CursorRecord
+from relayd.core.checkpoint import CheckpointRecord
 from relayd.core.lsn import format_lsn
 from relayd.deadletters.store import Store, drop_positions, take_over
 from relayd.errors import CommandError, Effect, NeedsOperator, Reason
 from relayd.kafka import consumer
 from relayd.kafka.admin import LARGEST_REQUEST, Cluster
-from relayd.kafka.producer import TransactionalPublisher
+from relayd.kafka.producer import TransactionalProducer
 from relayd.mapping import type_oids
 from relayd.postgres import drift, mapping_versions, migrations, partitions, provision, skipped_rows
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, connect
 from relayd.postgres.rows import Ordered, connect_for_reading, quoted
 from relayd.postgres.schema import (
-    OutboxRecord,
-    SlotRecord,
+    OutboxState,
+    SlotState,
     newest_letter,
     open_gap,
-    read_record,
+    read_slot_state,
     require_set_up,
     update_outbox,
     update_slot,
 )
-from relayd.postgres.slot_lock import Holder
-from relayd.relay.resume import Checkpoints, resume_point
-from relayd.repair import key_order as is_
-from relayd.repair import requests
+from relayd.postgres.slot_lock import SlotLock
+from relayd.relay.resume import StoredCheckpoints, resume_point
+from relayd.repair import key_order, requests
 from relayd.repair.compare import Comparison
 from relayd.repair.expected import Loss
-from relayd.repair.key_order import Event, Expected, History
-from relayd.repair.reconciliation import Findings, Survey, chosen_events
-from relayd.repair.row_filter import Choice
+from relayd.repair.key_order import Expected, KeyEvent, KeyHistory
+from relayd.repair.reconciliation import Discrepancies, Reconciliation, chosen_events
+from relayd.repair.row_filter import RowFilter
 from relayd.repair.verify import Agree, Report
 from relayd.settings.model import Settings
-from relayd.text import spell_count
+from relayd.text import format_count
 
 log = structlog.get_logger()
 
 FLAG = "--accept-unknown"
 _UNDER_WAY = "`relayd recover` has begun and not ended. If it is no longer running, run it again."
-_MAYBE_MISSED = is_.UNCONFIRMED | is_.UNDATED
+_MAYBE_MISSED = key_order.UNCONFIRMED | key_order.UNDATED
 _STREAMING = 1.0  # seconds for which a relay must stream to count as sound
 
 
@@ -69,53 +68,53 @@ def recover(settings: Settings, *, dry_run: bool, accept_unknown: bool, agree: A
     slot, report = settings.postgres.slot, Recovery()
     cluster = Cluster(settings.kafka)
     cluster.require_reachable()
-    with closing(connect(settings.postgres)) as conn, closing(Holder(settings.postgres)) as holder:
+    with closing(connect(settings.postgres)) as conn, closing(SlotLock(settings.postgres)) as slot_lock:
         require_set_up(conn, slot)
-        held = _take_slot(conn, holder, settings)
-        record, catalog = _read(conn, settings)
-        checkpoints, cursor = Checkpoints(cluster, record), None
+        held = _take_slot(conn, slot_lock, settings)
+        slot_state, catalog = _read(conn, settings)
+        checkpoints, committed = StoredCheckpoints(cluster, slot_state), None
         if held:
-            cursor = _find_gaps(
-                conn, holder, checkpoints, settings, record, catalog, report, fence=not dry_run
+            committed = _find_gaps(
+                conn, slot_lock, checkpoints, settings, slot_state, catalog, report, fence=not dry_run
             )
         if not report.gaps:
-            report.request = None if dry_run else record.resend
+            report.request = None if dry_run else slot_state.resend
             return report
         if not dry_run:
             migrations.migrate(conn)
-        provision.follow_renames(conn, settings, record, catalog)
-        record, catalog = _read(conn, settings)
-        recovery = _Run(conn, holder, settings, record, report, accept_unknown or dry_run)
-        recovery.check(catalog, cursor)
+        provision.follow_renames(conn, settings, slot_state, catalog)
+        slot_state, catalog = _read(conn, settings)
+        recovery = _Run(conn, slot_lock, settings, slot_state, report, accept_unknown or dry_run)
+        recovery.check(catalog, committed)
         if dry_run:
             recovery.rehearse(catalog)
         else:
-            recovery.run(checkpoints, cursor, agree)
+            recovery.run(checkpoints, committed, agree)
     return report
 
 
-def _read(conn: Connection, settings: Settings) -> tuple[SlotRecord, Catalog]:
-    record = read_record(conn, settings.postgres.slot)
-    if record is None or not record.ready:
+def _read(conn: Connection, settings: Settings) -> tuple[SlotState, Catalog]:
+    slot_state = read_slot_state(conn, settings.postgres.slot)
+    if slot_state is None or not slot_state.ready:
         raise NeedsOperator(
             Reason.NOT_SET_UP, f"Slot {settings.postgres.slot} was never set up. Run `relayd setup`."
         )
-    return record, read_catalog(conn, settings)
+    return slot_state, read_catalog(conn, settings)
 
 
-def _take_slot(conn: Connection, holder: Holder, settings: Settings) -> bool:
+def _take_slot(conn: Connection, slot_lock: SlotLock, settings: Settings) -> bool:
     """False if a relay is streaming from it and has no reason to stop. Halted ones hold it only briefly."""
     began = unsound_at = time.monotonic()
-    while not holder.acquire(wait=0.1):
-        record, catalog = _read(conn, settings)
+    while not slot_lock.acquire(wait=0.1):
+        slot_state, catalog = _read(conn, settings)
         now, streamer = time.monotonic(), catalog.slot and catalog.slot.active_pid
-        if streamer != catalog.server.holder_pid or next(drift.gaps(settings, record, catalog), None):
+        if streamer != catalog.server.leader_pid or next(drift.gaps(settings, slot_state, catalog), None):
             unsound_at = now
         if now - unsound_at > _STREAMING:
             return False
         if now - began > settings.postgres.sender_timeout + settings.kafka.stall_timeout:
             raise CommandError(
-                f"Postgres process {catalog.server.holder_pid} holds slot {record.slot} and does not let go. It may "
+                f"Postgres process {catalog.server.leader_pid} holds slot {slot_state.slot} and keeps it. It may "
                 "be another `relayd recover`, or a relay with another config. Stop that, then run this again.",
             )
     return True
@@ -123,17 +122,17 @@ def _take_slot(conn: Connection, holder: Holder, settings: Settings) -> bool:
 
 def _find_gaps(
     conn: Connection,
-    holder: Holder,
-    checkpoints: Checkpoints,
+    slot_lock: SlotLock,
+    checkpoints: StoredCheckpoints,
     settings: Settings,
-    record: SlotRecord,
+    slot_state: SlotState,
     catalog: Catalog,
     report: Recovery,
     *,
     fence: bool,
-) -> CursorRecord | None:
+) -> CheckpointRecord | None:
     """Whatever would stop a relay. Returns Kafka's checkpoint, if there is a sound one."""
-    faults = list(drift.faults(settings, record, catalog))
+    faults = list(drift.faults(settings, slot_state, catalog))
     if (
         faults and faults[0].reason.effect is Effect.RECOVER
     ):  # it then sends a doubted partition's rows along with the rest
@@ -141,62 +140,62 @@ def _find_gaps(
     for fault in faults:
         if fault.reason.effect is not Effect.RECOVER:
             raise fault
-    cursor, identity = None, holder.identify()
+    committed, identity = None, slot_lock.identify()
     checkpoints.require_no_other_relay(identity.instance)
     try:
-        if fence and record.delivery == "exactly_once" and checkpoints.written_from(identity.instance):
+        if fence and slot_state.delivery == "exactly_once" and checkpoints.written_from(identity.instance):
             with closing(
-                TransactionalPublisher(settings.kafka, LARGEST_REQUEST, checkpoints.address)
-            ) as publisher:
-                publisher.fence()  # ends the last relay's transaction, which otherwise has to time out
+                TransactionalProducer(settings.kafka, LARGEST_REQUEST, checkpoints.address)
+            ) as producer:
+                producer.fence()  # ends the last relay's transaction, which otherwise has to time out
         stored = checkpoints.current(consumer.OPEN_TRANSACTION)
         if stored and stored.last_letter <= newest_letter(
-            conn, record.slot
+            conn, slot_state.slot
         ):  # or it names letters that are lost
-            cursor = stored
+            committed = stored
         checkpoints.require_original(identity)
         if not faults:
-            resume_point(conn, record, identity, stored)
+            resume_point(conn, slot_state, identity, stored)
     except NeedsOperator as fault:
         if fault.reason.effect is not Effect.RECOVER:
             raise
         faults.append(fault)
     report.gaps = list(dict.fromkeys(fault.found for fault in faults))
-    return cursor
+    return committed
 
 
 class _Run:
     def __init__(
         self,
         conn: Connection,
-        holder: Holder,
+        slot_lock: SlotLock,
         settings: Settings,
-        record: SlotRecord,
+        slot_state: SlotState,
         report: Recovery,
         accept_unknown: bool,
     ) -> None:
         self._conn = conn
-        self._holder = holder
+        self._slot_lock = slot_lock
         self._settings = settings
-        self._record = record
+        self._slot_state = slot_state
         self._report = report
         self._accept_unknown = accept_unknown
-        self._system_id = holder.identify().system_id
-        self._same_cluster = self._system_id == record.system_id
+        self._system_id = slot_lock.identify().system_id
+        self._same_cluster = self._system_id == slot_state.system_id
         self._reused_ids = 0
         self._losses: dict[str, Loss] = {}
         self._renumbered: list[str] = []  # outboxes whose new table may use the old one's ids again
 
-    def check(self, catalog: Catalog, cursor: CursorRecord | None) -> None:
+    def check(self, catalog: Catalog, committed: CheckpointRecord | None) -> None:
         """All that can be refused without reading the topics."""
         settings, unknowns = self._settings, self._report.unknowns
         drift.require_mappable(settings, catalog)
-        mark = cursor.mark if cursor else self._record.mark
+        checkpoint = committed.checkpoint if committed else self._slot_state.checkpoint
         # Unlike a lost slot, these can let a later event through.
-        gaps = drift.gaps(settings, self._record, catalog)
+        gaps = drift.gaps(settings, self._slot_state, catalog)
         hidden = any(gap.reason in (Reason.PUBLICATION_CHANGED, Reason.TABLE_CHANGED) for gap in gaps)
-        had_events = bool(self._record.delivered_xid or (mark and mark.commit_lsn))
-        for outbox in self._record.outboxes:
+        had_events = bool(self._slot_state.delivered_xid or (checkpoint and checkpoint.commit_lsn))
+        for outbox in self._slot_state.outboxes:
             config, table = settings.outboxes.get(outbox.name), catalog.tables.get(outbox.name)
             if config is None:
                 raise NeedsOperator(
@@ -213,11 +212,13 @@ class _Run:
             if had_events and not self._conn.one(f"SELECT EXISTS (TABLE {table.name})".encode())[0]:
                 deleted += 1
             self._losses[outbox.name] = Loss(
-                self._record.delivered_xid if self._same_cluster else None, not (updated or hidden)
+                self._slot_state.delivered_xid if self._same_cluster else None, not (updated or hidden)
             )
             if self._same_cluster and table.oid != outbox.table_oid:
                 unknowns.append(f"{table.name} is a new table, and the old one may have had unsent rows.")
-                if any(c.type_oid in type_oids.INTEGERS for c in table.layout if c.name in outbox.skipped_by):
+                if any(
+                    c.type_oid in type_oids.INTEGERS for c in table.columns if c.name in outbox.skipped_by
+                ):
                     self._renumbered.append(outbox.name)
             elif deleted and not config.retention:
                 unknowns.append(
@@ -236,47 +237,49 @@ class _Run:
     def rehearse(self, catalog: Catalog) -> None:
         with closing(connect_for_reading(self._settings.postgres)) as reader, reader.transaction():
             reader.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT")
-            with self._survey(reader, catalog):
+            with self._reconcile(reader, catalog):
                 pass
 
-    def run(self, checkpoints: Checkpoints, cursor: CursorRecord | None, agree: Agree) -> None:
-        conn, holder, slot = self._conn, self._holder, self._record.slot
+    def run(self, checkpoints: StoredCheckpoints, committed: CheckpointRecord | None, agree: Agree) -> None:
+        conn, slot_lock, slot = self._conn, self._slot_lock, self._slot_state.slot
         with conn.transaction():
             open_gap(conn, slot, "recovering", _UNDER_WAY)
             epoch = take_over(conn, slot, checkpoints.newest.epoch if checkpoints.newest else 0)
         with ExitStack() as undo:
             undo.callback(self._restore_gap)
-            Store(slot, epoch).reconcile(conn, cursor if self._record.delivery == "exactly_once" else None)
-            made_publication = self._mend_publication()
+            Store(slot, epoch).reconcile(
+                conn, committed if self._slot_state.delivery == "exactly_once" else None
+            )
+            made_publication = self._repair_publication()
             catalog = read_catalog(conn, self._settings)
             log.info("making a slot, once any open transactions end")
             with (
                 closing(connect_for_reading(self._settings.postgres)) as reader,
-                holder.cut(reader) as cut,
-                self._survey(reader, catalog) as survey,
+                slot_lock.cut(reader) as cut,
+                self._reconcile(reader, catalog) as reconciliation,
             ):
                 if not agree(self._report):
                     return
                 undo.pop_all()
                 requests.abandon(conn, slot)
-                if survey.planned:
-                    self._report.request = survey.submit("recover")
+                if reconciliation.planned:
+                    self._report.request = reconciliation.submit("recover")
         if read_catalog(conn, self._settings).slot:
             conn.execute("SELECT pg_drop_replication_slot(%s)", [slot])
-        holder.keep(cut)
-        holder.drop(cut)
+        slot_lock.keep(cut)
+        slot_lock.drop(cut)
         if conn.info.server_version >= 170000:
-            holder.enable_failover()
+            slot_lock.enable_failover()
         with conn.transaction():
             self._start_afresh(catalog, made_publication, cut.lsn)
             if not checkpoints.written_from(conn.instance):
                 self._leave_cursor_topic(checkpoints)
         self._report.recovered = True
 
-    def _leave_cursor_topic(self, checkpoints: Checkpoints) -> None:
+    def _leave_cursor_topic(self, checkpoints: StoredCheckpoints) -> None:
         """This server may be a copy, so from now on it has a cursor topic and a transactional id of its own."""
-        update_slot(self._conn, self._record.slot, cursor_id=secrets.token_hex(8))
-        drop_positions(self._conn, self._record.slot)
+        update_slot(self._conn, self._slot_state.slot, cursor_id=secrets.token_hex(8))
+        drop_positions(self._conn, self._slot_state.slot)
         if checkpoints.topic and not self._settings.kafka.cursor_topic:
             self._report.notes.append(
                 f"This relay no longer uses topic {checkpoints.address.topic}. Delete it once the server that this "
@@ -286,13 +289,13 @@ class _Run:
     def _restore_gap(self) -> None:
         """Nothing that showed the gap has been touched."""
         if not self._conn.closed:
-            update_slot(self._conn, self._record.slot, gap=self._record.gap)
+            update_slot(self._conn, self._slot_state.slot, gap=self._slot_state.gap)
 
-    def _mend_publication(self) -> bool:
+    def _repair_publication(self) -> bool:
         """Returns whether the publication is relayd's own."""
-        conn, record = self._conn, self._record
+        conn, slot_state = self._conn, self._slot_state
         # An outbox that has yet to join does so as usual, when a relay next starts.
-        joined = {outbox.name: self._settings.outboxes[outbox.name] for outbox in record.outboxes}
+        joined = {outbox.name: self._settings.outboxes[outbox.name] for outbox in slot_state.outboxes}
         settings = self._settings.model_copy(update={"outboxes": joined})
         found = read_catalog(conn, settings).publication
         with conn.transaction():
@@ -303,85 +306,91 @@ class _Run:
                 conn, provision.needs_of(conn, settings, read_catalog(conn, settings)).statements
             )
         return found is None or (
-            record.made_publication and record.publication == settings.postgres.publication
+            slot_state.made_publication and slot_state.publication == settings.postgres.publication
         )
 
     @contextmanager
-    def _survey(self, reader: Connection, catalog: Catalog) -> Iterator[Survey]:
-        report, findings = self._report, Findings(20)
-        record = replace(
-            self._record, outboxes=[self._as_surveyed(o, catalog) for o in self._record.outboxes]
+    def _reconcile(self, reader: Connection, catalog: Catalog) -> Iterator[Reconciliation]:
+        report, findings = self._report, Discrepancies(20)
+        slot_state = replace(
+            self._slot_state, outboxes=[self._as_reconciled(o, catalog) for o in self._slot_state.outboxes]
         )
-        with Survey(reader, self._settings, record, catalog.tables, ordered=True) as survey:
-            comparison = survey.compare(Choice(), "all", losses=self._losses)
+        with Reconciliation(
+            reader, self._settings, slot_state, catalog.tables, ordered=True
+        ) as reconciliation:
+            comparison = reconciliation.compare(RowFilter(), "all", losses=self._losses)
             for key in comparison.histories():
                 for event, row in chosen_events(key):
                     report.counts[event.verdict] += 1
-                    if event.verdict == is_.MISSING:
+                    if event.verdict == key_order.MISSING:
                         findings.add(event.verdict, row)
-                    elif event.verdict == is_.ALTERED and row.flags & _MAYBE_MISSED:
+                    elif event.verdict == key_order.ALTERED and row.flags & _MAYBE_MISSED:
                         self._reused_ids += 1
-                self._plan(survey, key)
-            report.rows = sum(each.rows for each in survey.expectations.values())
+                self._plan(reconciliation, key)
+            report.rows = sum(each.rows for each in reconciliation.expectations.values())
             report.counts += comparison.counts
-            report.findings, report.planned = findings.listed(), survey.planned
+            report.findings, report.planned = findings.listed(), reconciliation.planned
             self._note_strays(comparison)
             self._require_known()
-            yield survey
+            yield reconciliation
 
-    def _as_surveyed(self, outbox: OutboxRecord, catalog: Catalog) -> OutboxRecord:
+    def _as_reconciled(self, outbox: OutboxState, catalog: Catalog) -> OutboxState:
         table = catalog.tables.get(outbox.name)
         if outbox.name in self._renumbered:
             return replace(outbox, skipped_by=[])
-        if not (table and self._same_cluster and table.oid == outbox.table_oid and self._record.format > 1):
+        if not (
+            table and self._same_cluster and table.oid == outbox.table_oid and self._slot_state.format > 1
+        ):
             return outbox
         suspects = partitions.suspects(self._conn, outbox, table)  # with no slot, they cannot be cleared
         doubted = {oid: replace(leaf, doubted=True) for oid, leaf in suspects.items()}
         return replace(outbox, leaves=outbox.leaves | doubted)
 
-    def _plan(self, survey: Survey, key: History) -> None:
-        def lacking(event: Event) -> bool:  # or left out of order by a replay that the gap cut short
-            return event.verdict == is_.MISSING or (event.verdict == is_.MISORDERED and key.ends_with_replay)
+    def _plan(self, reconciliation: Reconciliation, key: KeyHistory) -> None:
+        def lacking(event: KeyEvent) -> bool:  # or left out of order by a replay that the gap cut short
+            return event.verdict == key_order.MISSING or (
+                event.verdict == key_order.MISORDERED and key.ends_with_replay
+            )
 
-        events = key.onwards_from(lacking, is_.is_due)
+        events = key.onwards_from(lacking, key_order.is_due)
         relayed = max((at + 1 for at, event in enumerate(events) if event.last), default=0)
         start = 0
-        if survey.obstacle(islice(events, relayed)):
+        if reconciliation.obstacle(islice(events, relayed)):
             self._report.obstructed_keys += 1
             start = relayed
 
         def behind_letters(row: Expected | None) -> bool:
             """Dead letters are older than what the slot missed, but newer than what Kafka lost."""
             return bool(
-                row and (not key.waiting or not row.topic or row.flags & (_MAYBE_MISSED | is_.BARRED))
+                row and (not key.waiting or not row.topic or row.flags & (_MAYBE_MISSED | key_order.BARRED))
             )
 
         newest = (at >= relayed and behind_letters(event.row) for at, event in enumerate(events))
-        survey.plan(islice(events, start, None), islice(newest, start, None))
+        reconciliation.plan(islice(events, start, None), islice(newest, start, None))
 
     def _note_strays(self, comparison: Comparison) -> None:
         outboxes = self._settings.outboxes
         for topic, count in comparison.strays.items():
             if not all(outboxes[name].retention for name in comparison.outboxes[topic]):
                 self._report.unknowns.append(
-                    f"Topic {topic} has {spell_count(count, 'event')} that no row accounts for: rows were deleted, "
+                    f"Topic {topic} has {format_count(count, 'event')} that no row accounts for: rows were deleted, "
                     "events went by other routes, or this server never had them."
                 )
         if self._reused_ids:
             self._report.unknowns.append(
-                f"{spell_count(self._reused_ids, 'row differs', 'rows differ')} from the record with the same id: rows "
+                f"{format_count(self._reused_ids, 'row differs', 'rows differ')} from the record with its id: rows "
                 "were updated, or ids were used again after a restore. Afterwards, `relayd verify` lists such rows "
                 "and `--repair` sends them."
             )
         if keys := self._report.obstructed_keys:
             self._report.unknowns.append(
-                f"{spell_count(keys, 'key lacks', 'keys lack')} an event that cannot be sent in order: later ones "
+                f"{format_count(keys, 'key lacks', 'keys lack')} an event that cannot be sent in order: later ones "
                 "cannot be sent again after it."
             )
 
     def _start_afresh(self, catalog: Catalog, made_publication: bool, slot_lsn: int) -> None:
-        conn, settings, slot = self._conn, self._settings, self._record.slot
-        for outbox in self._record.outboxes:
+        conn, settings, slot = self._conn, self._settings, self._slot_state.slot
+        for outbox in self._slot_state.outboxes:
             table = catalog.tables.get(outbox.name)
             messages = {"source": settings.outboxes[outbox.name].messages, "table_oid": None}
             source = provision.table_identity(table) if table else messages

@@ -8,7 +8,7 @@ import msgspec
 import psycopg
 
 from relayd.errors import CommandError, NeedsOperator, Reason
-from relayd.mapping.row import Layout, Row
+from relayd.mapping.row import Row, TableSchema
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection
 from relayd.postgres.rows import connect_for_reading, pages, quoted
@@ -30,7 +30,7 @@ class Request(msgspec.Struct, frozen=True):
     id: int
     kind: str
     records: int
-    layouts: dict[str, Layout]
+    layouts: dict[str, TableSchema]
     mappings: dict[str, str]
     unread: dict[str, dict[int, int]]  # by topic and partition; only topics whose keys must end in order
     done: int
@@ -65,7 +65,7 @@ def create(
     unread: Mapping[str, Mapping[int, int]],
 ) -> int:
     """Call in the transaction whose snapshot the items' places are from. Returns the request's id."""
-    layouts = {name: table.layout for name, table in tables.items()}
+    layouts = {name: table.columns for name, table in tables.items()}
     try:
         request: int = conn.one(
             """INSERT INTO relayd.resends (slot, kind, records, layouts, mappings, unread)
@@ -94,7 +94,7 @@ def _copy_rows(
     # Unlike a cast, concat uses the type's output function, as the stream does.
     fields = ", ".join(
         f"CASE WHEN num_nonnulls({column}) = 1 THEN convert_to(concat({column}), '{encoding}') END"
-        for column in (f"t.{quoted(column.name)}" for column in table.layout)
+        for column in (f"t.{quoted(column.name)}" for column in table.columns)
     )
     found = "t.ctid = i.place::tid"
     if table.kind == "p":

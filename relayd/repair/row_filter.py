@@ -20,7 +20,7 @@ _SPELLED_AS_TYPED = type_oids.INTEGERS | {type_oids.TEXT, type_oids.VARCHAR, typ
 
 
 @dataclass
-class Choice:
+class RowFilter:
     """Rows that meet every condition given."""
 
     outbox: str | None = None
@@ -82,7 +82,7 @@ class Choice:
     def _period(self, conn: Connection, outbox: OutboxSettings, table: Table) -> str:
         name = self.time_column or (outbox.retention.column if outbox.retention else "created_at")
         column = require_column(table, name, "--time-column")
-        types = {each.name: each.type_oid for each in table.layout}
+        types = {each.name: each.type_oid for each in table.columns}
         if types.get(name) == type_oids.TIMESTAMP:
             column = f"({column} AT TIME ZONE {literal(outbox.time_zone)})"
         bounds = [f"{column} {op} {literal(at)}" for op, at in ((">=", self.since), ("<", self.until)) if at]
@@ -104,7 +104,7 @@ class Choice:
 
 def _spelled(values: Sequence[str], table: Table, sources: Sequence[Expression | None]) -> Sequence[str]:
     """Postgres prints a uuid in lower case, however it was written."""
-    uuids = [quoted(column.name) for column in table.layout if column.type_oid == type_oids.UUID]
+    uuids = [quoted(column.name) for column in table.columns if column.type_oid == type_oids.UUID]
     return [value.strip().lower() for value in values] if _plain(table, sources) in uuids else values
 
 
@@ -122,5 +122,5 @@ def key_column(router: Router, table: Table) -> str | None:
 def _plain(table: Table, expressions: Sequence[Expression | None]) -> str | None:
     sources = {expression and unconverted(expression) for expression in expressions}
     source = sources.pop() if len(sources) == 1 else None
-    names = [column.name for column in table.layout if column.type_oid in _SPELLED_AS_TYPED]
+    names = [column.name for column in table.columns if column.type_oid in _SPELLED_AS_TYPED]
     return quoted(source.name) if isinstance(source, Name) and source.name in names else None

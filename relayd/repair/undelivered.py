@@ -10,7 +10,7 @@ from relayd.repair.key_order import HELD, IN_FLIGHT
 
 Reasons: TypeAlias = Callable[[int], str | None]  # by identity
 
-_PATIENCE = 3.0  # seconds for which a copy of the slot may hold WAL unread
+_LONGEST_WAIT = 3.0  # seconds for which a copy of the slot may hold WAL unread
 
 
 class Undelivered(ExitStack):
@@ -32,7 +32,7 @@ class Undelivered(ExitStack):
         self._known[HELD].add(identities)
 
     def tend(self) -> None:
-        if self._unread and time.monotonic() - self._since > _PATIENCE:
+        if self._unread and time.monotonic() - self._since > _LONGEST_WAIT:
             self._read()
 
     def _read(self) -> None:

@@ -11,14 +11,13 @@ from relayd.postgres import drift
 from relayd.postgres.catalog import read_catalog
 from relayd.postgres.connection import connect
 from relayd.postgres.rows import connect_for_reading
-from relayd.postgres.schema import read_record, require_set_up
+from relayd.postgres.schema import read_slot_state, require_set_up
 from relayd.postgres.slot_peek import past_every_commit
-from relayd.repair import key_order as is_
-from relayd.repair import requests
-from relayd.repair.key_order import Event, History, Run
-from relayd.repair.reconciliation import Finding, Findings, Survey, chosen_events
+from relayd.repair import key_order, requests
+from relayd.repair.key_order import KeyEvent, KeyHistory, Run
+from relayd.repair.reconciliation import Discrepancies, Discrepancy, Reconciliation, chosen_events
 from relayd.repair.requests import Item
-from relayd.repair.row_filter import Choice
+from relayd.repair.row_filter import RowFilter
 from relayd.settings.model import Settings
 
 OBSTACLES = {
@@ -33,16 +32,18 @@ OBSTACLES = {
 class Report:
     rows: int = 0
     counts: Counter[str] = field(default_factory=Counter)  # of events on topics, by verdict
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Discrepancy] = field(default_factory=list)
     planned: Counter[str] = field(default_factory=Counter)  # records to send, by topic
-    obstacles: list[Finding] = field(default_factory=list)  # the first event of some keys that cannot be sent
+    obstacles: list[Discrepancy] = field(
+        default_factory=list
+    )  # the first event of some keys that cannot be sent
     obstructed_keys: int = 0
     notes: list[str] = field(default_factory=list)
     request: int | None = None
 
     @property
     def damage(self) -> int:
-        return sum(self.counts[verdict] for verdict in is_.DAMAGE)
+        return sum(self.counts[verdict] for verdict in key_order.DAMAGE)
 
 
 Agree = Callable[[Report], bool]  # shown the plan, says whether to send it
@@ -50,34 +51,34 @@ Agree = Callable[[Report], bool]  # shown the plan, says whether to send it
 
 @dataclass
 class _Look:
-    survey: Survey
+    reconciliation: Reconciliation
     slot: tuple[int, int] | None
     report: Report
     submit: Callable[[str, Agree], None]
 
 
 @contextmanager
-def _look(settings: Settings, choice: Choice, *, sending: bool) -> Iterator[_Look]:
-    choice.check(settings)
+def _look(settings: Settings, row_filter: RowFilter, *, sending: bool) -> Iterator[_Look]:
+    row_filter.check(settings)
     slot, report = settings.postgres.slot, Report()
     with closing(connect(settings.postgres)) as side, closing(connect_for_reading(settings.postgres)) as conn:
         require_set_up(side, slot)
         last_request = requests.last_request(side, slot)
-        record, catalog = read_record(side, slot), read_catalog(side, settings)
-        assert record is not None
+        slot_state, catalog = read_slot_state(side, slot), read_catalog(side, settings)
+        assert slot_state is not None
         drift.require_mappable(settings, catalog)
-        if record.resend:
+        if slot_state.resend:
             raise requests.busy(slot)
-        if backfilling := [outbox.name for outbox in record.outboxes if outbox.backfill]:
+        if backfilling := [outbox.name for outbox in slot_state.outboxes if outbox.backfill]:
             raise CommandError(
                 f"Outbox {backfilling[0]} has not finished its backfill. Let `relayd run` do that first.",
             )
-        if unjoined := settings.outboxes.keys() - {outbox.name for outbox in record.outboxes}:
+        if unjoined := settings.outboxes.keys() - {outbox.name for outbox in slot_state.outboxes}:
             raise NeedsOperator(
                 Reason.NOT_SET_UP,
                 f"No relay has run with an outbox called {min(unjoined)} yet. Use the relay's config.",
             )
-        fault = next(drift.faults(settings, record, catalog), None)
+        fault = next(drift.faults(settings, slot_state, catalog), None)
         if fault and fault.reason == Reason.UNSTREAMED_ROWS:  # the slot is sound, and a repair is the fix
             report.notes.append(f"The relay is halted. {fault}")
             fault = None
@@ -89,13 +90,13 @@ def _look(settings: Settings, choice: Choice, *, sending: bool) -> Iterator[_Loo
         report.notes += [
             f"Outbox {name} is not checked: logical messages leave no rows."
             for name, outbox in settings.outboxes.items()
-            if outbox.messages and not choice.outbox
+            if outbox.messages and not row_filter.outbox
         ]
 
         def submit(kind: str, agree: Agree) -> None:
-            report.planned = survey.planned
-            if survey.planned and agree(report):
-                report.request = survey.submit(kind)
+            report.planned = reconciliation.planned
+            if reconciliation.planned and agree(report):
+                report.request = reconciliation.submit(kind)
                 if (
                     requests.last_request(side, slot) != last_request
                 ):  # the plan knows nothing of what that sent
@@ -108,13 +109,15 @@ def _look(settings: Settings, choice: Choice, *, sending: bool) -> Iterator[_Loo
                 if catalog.slot and not fault
                 else None
             )
-            with Survey(conn, settings, record, catalog.tables, ordered=sending) as survey:
-                _check_routes(survey, report, sending=sending)
-                yield _Look(survey, positions, report, submit)
+            with Reconciliation(
+                conn, settings, slot_state, catalog.tables, ordered=sending
+            ) as reconciliation:
+                _check_routes(reconciliation, report, sending=sending)
+                yield _Look(reconciliation, positions, report, submit)
 
 
-def _check_routes(survey: Survey, report: Report, *, sending: bool) -> None:
-    for name, expectation in survey.expectations.items():
+def _check_routes(reconciliation: Reconciliation, report: Report, *, sending: bool) -> None:
+    for name, expectation in reconciliation.expectations.items():
         if not expectation.routes_in_use:
             found = f"This config maps outbox {name} differently from the relay that last ran"
             if sending:
@@ -122,42 +125,42 @@ def _check_routes(survey: Survey, report: Report, *, sending: bool) -> None:
             report.notes.append(f"{found}; events that the two would send differently are not checked.")
 
 
-def _count_rows(survey: Survey, report: Report) -> None:
-    report.rows = sum(each.rows for each in survey.expectations.values())
-    report.counts["dropped"] = sum(each.dropped for each in survey.expectations.values())
+def _count_rows(reconciliation: Reconciliation, report: Report) -> None:
+    report.rows = sum(each.rows for each in reconciliation.expectations.values())
+    report.counts["dropped"] = sum(each.dropped for each in reconciliation.expectations.values())
 
 
-def _is_damaged(event: Event) -> bool:
-    return event.verdict in is_.DAMAGE and bool(event.row and event.row.flags & is_.CHOSEN)
+def _is_damaged(event: KeyEvent) -> bool:
+    return event.verdict in key_order.DAMAGE and bool(event.row and event.row.flags & key_order.CHOSEN)
 
 
-def _plan_key(survey: Survey, events: Run[Event], obstacles: Findings) -> None:
+def _plan_key(reconciliation: Reconciliation, events: Run[KeyEvent], obstacles: Discrepancies) -> None:
     first = next(iter(events)).row
     assert first is not None
-    if obstacle := survey.obstacle(events) if first.topic else "unroutable":
+    if obstacle := reconciliation.obstacle(events) if first.topic else "unroutable":
         obstacles.add(obstacle, first)
     else:
-        survey.plan(events)
+        reconciliation.plan(events)
 
 
-def verify(settings: Settings, choice: Choice, limit: int | None, repair: Agree | None) -> Report:
-    with _look(settings, choice, sending=repair is not None) as look:
-        survey, report = look.survey, look.report
-        findings, obstacles = Findings(limit), Findings(limit)
-        comparison = survey.compare(choice, "all" if repair else "chosen", slot=look.slot)
+def verify(settings: Settings, row_filter: RowFilter, limit: int | None, repair: Agree | None) -> Report:
+    with _look(settings, row_filter, sending=repair is not None) as look:
+        reconciliation, report = look.reconciliation, look.report
+        findings, obstacles = Discrepancies(limit), Discrepancies(limit)
+        comparison = reconciliation.compare(row_filter, "all" if repair else "chosen", slot=look.slot)
         for history in comparison.histories():
             for event, row in chosen_events(history):
                 report.counts[event.verdict] += 1
-                if event.verdict in is_.DAMAGE:
+                if event.verdict in key_order.DAMAGE:
                     findings.add(event.verdict, row, event)
                 if event.repeats:
-                    findings.add(is_.REPEATED, row, event)
-            if repair and (events := history.onwards_from(_is_damaged, is_.is_due)):
-                _plan_key(survey, events, obstacles)
-        choice.require_ids_found()
-        _count_rows(survey, report)
+                    findings.add(key_order.REPEATED, row, event)
+            if repair and (events := history.onwards_from(_is_damaged, key_order.is_due)):
+                _plan_key(reconciliation, events, obstacles)
+        row_filter.require_ids_found()
+        _count_rows(reconciliation, report)
         report.counts += comparison.counts
-        report.counts[is_.REPEATED] = findings.counts[is_.REPEATED]
+        report.counts[key_order.REPEATED] = findings.counts[key_order.REPEATED]
         report.findings, report.obstacles = findings.listed(), obstacles.listed()
         report.obstructed_keys = obstacles.counts.total()
         if repair:
@@ -165,19 +168,19 @@ def verify(settings: Settings, choice: Choice, limit: int | None, repair: Agree 
     return report
 
 
-def replay(settings: Settings, choice: Choice, to_topic: str | None, agree: Agree) -> Report:
+def replay(settings: Settings, row_filter: RowFilter, to_topic: str | None, agree: Agree) -> Report:
     if to_topic is not None and (
         fault := topic_fault(to_topic, frozenset([settings.kafka.cursor_topic or ""]))
     ):
         raise ConfigError([f"--to-topic: {to_topic!r} {fault}."])
-    with _look(settings, choice, sending=True) as look:
+    with _look(settings, row_filter, sending=True) as look:
         if to_topic is None:
-            _plan_on_own_topics(look, choice)
+            _plan_on_own_topics(look, row_filter)
         else:
-            _plan_elsewhere(look, choice, to_topic)
+            _plan_elsewhere(look, row_filter, to_topic)
         report = look.report
-        _count_rows(look.survey, report)
-        choice.require_ids_found()
+        _count_rows(look.reconciliation, report)
+        row_filter.require_ids_found()
         if not report.rows:
             raise CommandError("No row matches. Nothing was sent.")
         if not report.obstructed_keys:
@@ -185,43 +188,43 @@ def replay(settings: Settings, choice: Choice, to_topic: str | None, agree: Agre
     return report
 
 
-def _to_replay(history: History) -> Run[Event]:
-    def kept(event: Event) -> bool:
+def _to_replay(history: KeyHistory) -> Run[KeyEvent]:
+    def kept(event: KeyEvent) -> bool:
         return event.verdict != "discarded"
 
-    return history.onwards_from(lambda e: e.row and e.row.flags & is_.CHOSEN and kept(e), kept)
+    return history.onwards_from(lambda e: e.row and e.row.flags & key_order.CHOSEN and kept(e), kept)
 
 
-def _is_at_home(history: History) -> bool:
+def _is_at_home(history: KeyHistory) -> bool:
     """Whether all that is to be replayed was first sent to the key's partition of today."""
     return all(event.sent and event.sent[0] == history.around.home for event in _to_replay(history))
 
 
-def _plan_on_own_topics(look: _Look, choice: Choice) -> None:
-    survey, report, obstacles = look.survey, look.report, Findings(20)
-    comparison = survey.compare(choice, "keys", slot=look.slot)
+def _plan_on_own_topics(look: _Look, row_filter: RowFilter) -> None:
+    reconciliation, report, obstacles = look.reconciliation, look.report, Discrepancies(20)
+    comparison = reconciliation.compare(row_filter, "keys", slot=look.slot)
     if comparison.unread and not all(map(_is_at_home, comparison.histories())):
         comparison.read_the_rest()
     for history in comparison.histories():
         report.counts.update(
-            e.verdict for e, _ in chosen_events(history) if e.verdict in (*is_.WAITING, "discarded")
+            e.verdict for e, _ in chosen_events(history) if e.verdict in (*key_order.WAITING, "discarded")
         )
         if events := _to_replay(history):
-            _plan_key(survey, events, obstacles)
+            _plan_key(reconciliation, events, obstacles)
     report.obstacles, report.obstructed_keys = obstacles.listed(), obstacles.counts.total()
 
 
-def _plan_elsewhere(look: _Look, choice: Choice, topic: str) -> None:
-    rank, obstacles = 0, Findings(20)
-    for expectation in look.survey.expectations.values():
-        for page in expectation.read(choice, "chosen", rank):
-            rows = [row for row in page if row.flags & is_.CHOSEN]
+def _plan_elsewhere(look: _Look, row_filter: RowFilter, topic: str) -> None:
+    rank, obstacles = 0, Discrepancies(20)
+    for expectation in look.reconciliation.expectations.values():
+        for page in expectation.read(row_filter, "chosen", rank):
+            rows = [row for row in page if row.flags & key_order.CHOSEN]
             if any(row.topic == topic for row in rows):
                 raise ConfigError([f"--to-topic: {topic} is these events' own topic. Leave the option out."])
             for row in rows:
-                if not row.topic or row.flags & is_.BARRED:
+                if not row.topic or row.flags & key_order.BARRED:
                     obstacles.add("unroutable", row)
             once = {row.rank: Item(row.outbox, row.place, row.rank, topic, row.key, False) for row in rows}
-            look.survey.plan_items(once.values())
+            look.reconciliation.plan_items(once.values())
         rank = expectation.last_rank
     look.report.obstacles, look.report.obstructed_keys = obstacles.listed(), obstacles.counts.total()

@@ -10,10 +10,10 @@ import structlog
 from relayd.errors import Fault, NeedsOperator, Reason, Transient
 from relayd.postgres.connection import Connection
 from relayd.postgres.drift import retention_problems
-from relayd.postgres.schema import SlotRecord, read_record
+from relayd.postgres.schema import SlotState, read_slot_state
 from relayd.relay.library_errors import fault_of
 from relayd.relay.monitor import Monitor, Observation
-from relayd.relay.state import State
+from relayd.relay.state import RelayState
 from relayd.retention.sweep import Interrupted, Sweep, paused_by
 
 log = structlog.get_logger()
@@ -22,11 +22,11 @@ TICK = 0.5
 LONGEST_PAUSE = 10.0  # between sweeps, unless searching is slow
 SEARCH_SHARE = 0.05  # of the time, at most
 AFTER_FAILURE = 30.0
-PATIENCE = 3600.0  # for one statement; a search may read the whole table
+LONGEST_WAIT = 3600.0  # for one statement; a search may read the whole table
 
 
 class Pruner:
-    def __init__(self, state: State, monitor: Monitor) -> None:
+    def __init__(self, state: RelayState, monitor: Monitor) -> None:
         self._state = state
         self._monitor = monitor
         self._due: dict[str, float] = {}
@@ -56,13 +56,13 @@ class Pruner:
         retention = settings.outboxes[name].retention
         if not (retention and isinstance(seen, Observation) and self._streaming()):
             return 0
-        record, table = seen.record, seen.catalog.tables[name]
-        if not (record and table) or paused_by(record):
+        slot_state, table = seen.slot_state, seen.catalog.tables[name]
+        if not (slot_state and table) or paused_by(slot_state):
             return 0
         for problem in retention_problems(settings, name, table):
             raise NeedsOperator(Reason.CONFIG, problem)
-        with closing(self._state.connect(PATIENCE)) as conn:
-            allowed = partial(self._allowed, record, name, retention)
+        with closing(self._state.connect(LONGEST_WAIT)) as conn:
+            allowed = partial(self._allowed, slot_state, name, retention)
             sweep = Sweep(
                 conn, settings, name, table, self._state.metrics, allowed, lambda: self._state.confirmed_lsn
             )
@@ -77,9 +77,9 @@ class Pruner:
         state = self._state
         return state.metrics.active and not (state.metrics.halted or state.stopping.is_set())
 
-    def _allowed(self, began: SlotRecord, name: str, retention: object, conn: Connection) -> bool:
+    def _allowed(self, began: SlotState, name: str, retention: object, conn: Connection) -> bool:
         """Whether the session and the setting under which a sweep began are still in force."""
-        now = read_record(conn, began.slot)
+        now = read_slot_state(conn, began.slot)
         return (
             now is not None
             and (now.generation, now.epoch) == (began.generation, began.epoch)

@@ -21,7 +21,7 @@ from psycopg import sql
 from relayd.mapping import type_oids
 from relayd.postgres.catalog import Table, read_leaves
 from relayd.postgres.connection import Connection, connect
-from relayd.postgres.schema import SlotRecord
+from relayd.postgres.schema import SlotState
 from relayd.settings.model import Settings
 from relayd.telemetry.metrics import Metrics
 
@@ -68,13 +68,13 @@ def droppable_partitions(conn: Connection, table: Table, column: str) -> list[Pa
     return list(map(Partition._make, conn.execute(_PARTITIONS, [table.oid, column])))
 
 
-def paused_by(record: SlotRecord) -> str | None:
+def paused_by(slot_state: SlotState) -> str | None:
     """Why the table may hold events that the slot has passed and Kafka lacks."""
-    if record.gap:
+    if slot_state.gap:
         return "a gap is open"
-    if record.resend:
+    if slot_state.resend:
         return "a replay, repair or recovery is being sent"
-    return "a backfill is pending" if any(outbox.backfill for outbox in record.outboxes) else None
+    return "a backfill is pending" if any(outbox.backfill for outbox in slot_state.outboxes) else None
 
 
 class Sweep:
@@ -97,7 +97,7 @@ class Sweep:
         self._conn, self._postgres, self._table = conn, settings.postgres, table
         self._metrics, self._allowed, self._confirmed_lsn = metrics, allowed, confirmed_lsn
         self._column = outbox.retention.column
-        type_oid = next(column.type_oid for column in table.layout if column.name == self._column)
+        type_oid = next(column.type_oid for column in table.columns if column.name == self._column)
         self._type, cutoff = _CUTOFFS[type_oid]
         cutoff = cutoff.format(moment="(now() - make_interval(secs => %(keep)s))", zone="%(zone)s")
         (self._cutoff,) = conn.one(
@@ -164,7 +164,7 @@ class Sweep:
     def _drop(self, partition: Partition) -> None:
         """Closing it to writers takes the place of a snapshot: all that it will ever hold is then committed."""
         conn = self._conn
-        with closing(connect(self._postgres, patience=self._postgres.sender_timeout)) as watcher:
+        with closing(connect(self._postgres, answer_timeout=self._postgres.sender_timeout)) as watcher:
             # First unlocked, so that a relay that is behind keeps no writer waiting.
             self._await_slot(watcher)
             with suppress(psycopg.errors.LockNotAvailable), conn.transaction():
@@ -179,12 +179,12 @@ class Sweep:
                 self._metrics.partitions_pruned += 1
                 log.info("partition dropped", partition=partition.name)
 
-    def _await_slot(self, conn: Connection, patience: float = float("inf")) -> None:
+    def _await_slot(self, conn: Connection, answer_timeout: float = float("inf")) -> None:
         """Wait until the relay has confirmed every commit that can be seen now."""
         # The insert position, since an asynchronous commit is seen before it is flushed. Taking a transaction id
         # writes a commit beyond that position, without which an idle server's stream might never get there.
         position, _ = conn.one("SELECT pg_current_wal_insert_lsn() - '0/0', pg_current_xact_id()::text")
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + answer_timeout
         while True:
             done = self._confirmed_lsn() >= position
             self._require_allowed(conn)

@@ -44,6 +44,6 @@ def keys_at(path: KeyPath) -> list[str]:
     return [key for form in forms_at(path) for key in keys_of(form)]
 
 
-def spell_path(path: KeyPath) -> str:
+def format_path(path: KeyPath) -> str:
     steps = (f"[{s}]" if isinstance(s, int) else f".{s if s.isprintable() else ascii(s)}" for s in path)
     return "".join(steps).removeprefix(".")

@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 from relayd.errors import ConfigError
 from relayd.settings.environment import overrides, variable_name
 from relayd.settings.kafka_properties import property_fault
-from relayd.settings.keys import keys_at, spell_path
+from relayd.settings.keys import format_path, keys_at
 from relayd.settings.model import Settings
 from relayd.settings.payload_schemas import BASE_DIRECTORY
 from relayd.settings.section import FORM_TAGS
@@ -75,7 +75,7 @@ def load_settings(path: Path | None, *, needs_kafka: bool = True) -> Settings:
 
     if problems or faults:
         located = sorted(
-            (_locate(at, file if path else None, origins), spell_path(at), text) for at, text in faults
+            (_locate(at, file if path else None, origins), format_path(at), text) for at, text in faults
         )
         lines = (": ".join(filter(None, [place, at, text])) for (_, place), at, text in located)
         raise ConfigError(dict.fromkeys([*lines, *problems]))
@@ -92,7 +92,7 @@ def faults_in(data: dict[str, Any]) -> list[str]:
         Settings(**data | {"kafka": kafka})
     except ValidationError as error:
         faults += map(_explain, error.errors(include_url=False))
-    return [f"{spell_path(at)}: {text}" for at, text in faults]
+    return [f"{format_path(at)}: {text}" for at, text in faults]
 
 
 def _apply(data: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
@@ -145,7 +145,9 @@ def _unknown_key(at: KeyPath) -> str:
         homes: list[KeyPath] = [(), *((section,) for section in keys_at(())), ("outboxes", "NAME")]
         for home in [*homes, ("outboxes", "NAME", "routes", 0)]:
             if key in keys_at(home):
-                return f"unknown key here; it belongs {f'under {spell_path(home)}' if home else 'at the top'}"
+                return (
+                    f"unknown key here; it belongs {f'under {format_path(home)}' if home else 'at the top'}"
+                )
         if at[0] == "kafka" and "." in key:
             return "unknown key here; librdkafka's properties belong under kafka.properties"
     return f"unknown key; {suggestion(key, known)}"

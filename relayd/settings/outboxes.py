@@ -16,7 +16,7 @@ from relayd.settings.payload_schemas import PayloadSchema
 from relayd.settings.section import AS_LIST, AS_MAP, AS_TEXT, BY_FORM, Duration, Section, listed
 from relayd.settings.values import Derived, Expectation, FieldText, TextValue, Value
 
-__all__ = ["OutboxSettings", "Retention", "RouteSettings", "RowFilter"]
+__all__ = ["OutboxSettings", "Retention", "RouteSettings", "WhereClause"]
 
 
 def _header_name(name: str) -> str:
@@ -72,7 +72,7 @@ Topics = Annotated[
 ]
 
 
-class RowFilter(Section):
+class WhereClause(Section):
     where: Words
 
 
@@ -157,7 +157,7 @@ class OutboxSettings(Section):
     )
     order_by: ColumnName | None = None
     existing_rows: (
-        Annotated[Annotated[Literal["skip", "publish"], AS_TEXT] | Annotated[RowFilter, AS_MAP], BY_FORM]
+        Annotated[Annotated[Literal["skip", "publish"], AS_TEXT] | Annotated[WhereClause, AS_MAP], BY_FORM]
         | None
     ) = None
     new_rows: (

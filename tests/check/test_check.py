@@ -5,13 +5,13 @@ import re
 
 import pytest
 from confluent_kafka.admin import NewPartitions, NewTopic
-from relayd.operations.check import examine
 
 from dev.kafka import Kafka
 from dev.postgres import Postgres
 from dev.processes import wait_until
 from dev.proxy import KafkaProxy
 from relayd.check import server
+from relayd.check.command import examine
 from relayd.check.findings import Findings
 from relayd.settings.loading import load_settings
 from tests.harness.database import Database

@@ -4,19 +4,19 @@ import functools
 import struct
 import zlib
 
-from relayd.core.ack_tracker import Cursor
-from relayd.core.checkpoint import Mark
-from relayd.core.dead_letter import Holds
+from relayd.core.ack_tracker import AckTracker
+from relayd.core.checkpoint import Checkpoint
+from relayd.core.dead_letter import BlockedKeys
 from relayd.core.dispatch import Dispatcher
-from relayd.core.lsn import END_OF_LOG, History
-from relayd.core.partition_queues import Lanes
-from relayd.core.stream_reader import Origin, Reader
+from relayd.core.lsn import END_OF_LOG, TimelineHistory
+from relayd.core.partition_queues import PartitionQueues
+from relayd.core.stream_reader import Origin, StreamReader
 from relayd.settings.outboxes import OutboxSettings
 
 TABLE, TEXT = 16400, 25
 COLUMNS = ["id", "aggregatetype", "aggregateid", "type", "payload"]
 GENERATION = "00112233AABBCCDD"
-ONE_TIMELINE = History.parse(1, "")
+ONE_TIMELINE = TimelineHistory.parse(1, "")
 ROUTES = [
     {"when": {"type": "drop"}, "drop": True},
     {"when": {"type": "both"}, "topic": ["a", "b"]},
@@ -63,12 +63,12 @@ def partition_of(key, count):
     return zlib.crc32(key) % count
 
 
-def wire(produce, *, confirmed=1, resume=None, history=ONE_TIMELINE, holds=None, last_letter=0):
-    resume = resume or Mark(history.timeline, confirmed)
-    dispatcher = Dispatcher(Lanes(produce, partition_of), holds or Holds(), last_letter)
+def wire(produce, *, confirmed=1, resume=None, history=ONE_TIMELINE, blocked=None, last_letter=0):
+    resume = resume or Checkpoint(history.timeline, confirmed)
+    dispatcher = Dispatcher(PartitionQueues(produce, partition_of), blocked or BlockedKeys(), last_letter)
     dispatcher.max_count = dispatcher.max_bytes = 10**9
     tables, prefixes = {TABLE: Origin("default")}, {b"outbox": "default"}
-    reader = Reader(dispatcher, tables, prefixes, GENERATION, history, resume, confirmed)
-    reader.vetted_lsn = END_OF_LOG
+    reader = StreamReader(dispatcher, tables, prefixes, GENERATION, history, resume, confirmed)
+    reader.validated_lsn = END_OF_LOG
     reader.use(ROUTERS)
-    return reader, dispatcher, Cursor(confirmed, resume)
+    return reader, dispatcher, AckTracker(confirmed, resume)

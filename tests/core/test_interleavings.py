@@ -12,10 +12,10 @@ from typing import NamedTuple
 import pytest
 
 from relayd.core.checkpoint import resume_from
-from relayd.core.dead_letter import Action, Holds, Refusal
+from relayd.core.dead_letter import Action, BlockedKeys, Rejection
 from relayd.core.dispatch import UnknownTopics
-from relayd.core.partition_queues import Topic, TopicFacts
-from relayd.deadletters.redrive import Page, Release
+from relayd.core.partition_queues import Topic, TopicInfo
+from relayd.deadletters.redrive import Page, Redrive
 from relayd.errors import Reason
 from tests.core import frames
 
@@ -68,25 +68,27 @@ class World:
         self.events = [event for _, _, events in self.log for event in events]
         self.slot = [1]  # every position it has had
         self.kafka = defaultdict(list)  # by topic and partition: (event number, key, position)
-        self.store, self.stored_mark, self.last_letter = {}, None, 0
+        self.store, self.stored_checkpoint, self.last_letter = {}, None, 0
         self.missing = {"b"} if self.rng.random() < 0.3 else set()
-        self.cursor, self.ever_stored = None, set()
+        self.tracker, self.ever_stored = None, set()
         self.restart(remember=False)
 
     def restart(self, remember):
-        known = filter(None, [self.stored_mark, remember and not self.transactional and self.cursor.mark])
-        mark = max(known, key=lambda mark: mark.order, default=None)
+        known = filter(
+            None, [self.stored_checkpoint, remember and not self.transactional and self.tracker.checkpoint]
+        )
+        checkpoint = max(known, key=lambda checkpoint: checkpoint.order, default=None)
         if self.rng.random() < 0.3:  # Postgres crashed as well
             del self.slot[self.rng.randrange(len(self.slot)) + 1 :]
         self.queues, self.known_to_broker, self.uncommitted = defaultdict(deque), set(), []
-        holds = Holds()
+        blocked = BlockedKeys()
         for letter in self.store.values():
-            holds.tally(letter, +1)
-        self.reader, self.dispatcher, self.cursor = frames.wire(
+            blocked.tally(letter, +1)
+        self.reader, self.dispatcher, self.tracker = frames.wire(
             self.produce,
             confirmed=self.slot[-1],
-            resume=resume_from(mark, frames.ONE_TIMELINE, self.slot[-1], self.end),
-            holds=holds,
+            resume=resume_from(checkpoint, frames.ONE_TIMELINE, self.slot[-1], self.end),
+            blocked=blocked,
             last_letter=self.last_letter,
         )
         self.stream = deque(self.frames_from(self.slot[-1]))
@@ -114,24 +116,24 @@ class World:
     def learn(self, names):
         for name in names:
             if name in self.missing:
-                self.dispatcher.refused[name] = Refusal(Reason.MISSING_TOPIC, "")
+                self.dispatcher.rejected[name] = Rejection(Reason.MISSING_TOPIC, "")
             elif (name,) not in self.dispatcher.topics:
-                self.dispatcher.refused.pop(name, None)
-                self.dispatcher.topics[name,] = Topic(name, TopicFacts(2, 1000))
+                self.dispatcher.rejected.pop(name, None)
+                self.dispatcher.topics[name,] = Topic(name, TopicInfo(2, 1000))
 
     def read(self):
         for _ in range(min(self.rng.randint(1, 8), len(self.stream))):
             self.reader.frames.append(self.stream.popleft())
-        batch = self.cursor.new_batch()
+        batch = self.tracker.new_batch()
         try:
             self.reader.read(batch)
         except UnknownTopics as unknown:
             self.learn(unknown.names)
-        self.cursor.add(batch)
+        self.tracker.add(batch)
 
     def acknowledge(self, unreliable=True):
         if not unreliable or self.rng.random() < 0.7:
-            self.dispatcher.lanes.hand_over()
+            self.dispatcher.queues.hand_over()
         if not (busy := [lane for lane, queue in self.queues.items() if queue]):
             return
         lane = self.rng.choice(busy)
@@ -139,7 +141,7 @@ class World:
         if unreliable and self.rng.random() < 0.02:
             while queue:
                 queue.popleft()[1]("failed", Report(lane[0], None))
-            self.cursor.collect()
+            self.tracker.collect()
             self.confirm()
             self.restart(remember=True)
             return
@@ -155,10 +157,10 @@ class World:
         callback(None, Report(lane[0], 0))
 
     def settle(self):
-        self.cursor.collect()
-        if self.cursor.acked is None or (self.transactional and self.cursor.sent):
+        self.tracker.collect()
+        if self.tracker.acked is None or (self.transactional and self.tracker.sent):
             return
-        batch = self.cursor.start_settling()
+        batch = self.tracker.start_commit()
         for lane, record in self.uncommitted:
             self.kafka[lane].append(record)
         self.uncommitted.clear()
@@ -170,14 +172,14 @@ class World:
             self.store = {number: letter for number, letter in self.store.items() if letter}
             self.last_letter = changes.added[-1].id if changes.added else self.last_letter
         if self.transactional or (changes and changes.added):
-            self.stored_mark = batch.mark or self.cursor.mark
-        self.cursor.settle()
-        self.cursor.checkpoint = self.cursor.mark
+            self.stored_checkpoint = batch.checkpoint or self.tracker.checkpoint
+        self.tracker.settle()
+        self.tracker.checkpointed = self.tracker.checkpoint
 
     def confirm(self):
-        self.slot.append(self.cursor.confirm(self.rng.randint(0, self.end * 2), self.end))
+        self.slot.append(self.tracker.confirm(self.rng.randint(0, self.end * 2), self.end))
         if self.transactional:
-            assert self.slot[-1] <= (self.stored_mark.lsn if self.stored_mark else 1), (
+            assert self.slot[-1] <= (self.stored_checkpoint.lsn if self.stored_checkpoint else 1), (
                 "the slot passed the cursor"
             )
         safe = {(topic, number) for (topic, _), records in self.kafka.items() for number, _, _ in records}
@@ -190,7 +192,7 @@ class World:
 
     def release(self, everything=False):
         """Any of the stored letters may be on the page; some are mended."""
-        if any(batch.changes and batch.changes.rewritten for batch in self.cursor.unsettled()):
+        if any(batch.changes and batch.changes.rewritten for batch in self.tracker.uncommitted()):
             return
         if everything or self.rng.random() < 0.3:
             self.missing.clear()
@@ -207,12 +209,12 @@ class World:
             for topic in self.store[number].waits:
                 first_waiting.setdefault((self.store[number].key, topic), number)
         release, batch = (
-            Release(Page(chosen, actions, first_waiting), frames.ROUTERS),
-            self.cursor.new_batch(),
+            Redrive(Page(chosen, actions, first_waiting), frames.ROUTERS),
+            self.tracker.new_batch(),
         )
         self.learn(release.topics)
         release.apply(self.dispatcher, batch)
-        self.cursor.add(batch)
+        self.tracker.add(batch)
 
     def run(self):
         steps = [
@@ -228,9 +230,9 @@ class World:
         for _ in range(1000):
             if self.stream or self.reader.frames:
                 self.read()
-            elif self.store and not self.cursor.unsettled():
+            elif self.store and not self.tracker.uncommitted():
                 self.release(everything=True)
-            elif not self.cursor.unsettled():
+            elif not self.tracker.uncommitted():
                 return
             self.acknowledge(unreliable=False)
             self.settle()
@@ -256,5 +258,9 @@ def test_every_event_arrives_and_first_copies_are_in_order(first_seed, transacti
         assert arrived == expected, f"seed {seed}"
         in_order = [position for _, (position,) in sorted(positions.items())]
         assert in_order == sorted(set(in_order)), f"seed {seed}"
-        assert world.cursor.confirm(world.end, world.end) == world.end, f"seed {seed}"
-        assert (world.cursor.bytes, world.dispatcher.holds.count, world.dispatcher.holds.keys) == (0, 0, {})
+        assert world.tracker.confirm(world.end, world.end) == world.end, f"seed {seed}"
+        assert (world.tracker.bytes, world.dispatcher.blocked.count, world.dispatcher.blocked.keys) == (
+            0,
+            0,
+            {},
+        )

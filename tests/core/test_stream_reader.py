@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relayd.core.checkpoint import Forked, Mark, resume_from
+from relayd.core.checkpoint import Checkpoint, Forked, resume_from
 from relayd.core.dispatch import CannotStore, UnknownTopics
-from relayd.core.lsn import History, format_lsn, parse_lsn
-from relayd.core.partition_queues import Topic, TopicFacts
+from relayd.core.lsn import TimelineHistory, format_lsn, parse_lsn
+from relayd.core.partition_queues import Topic, TopicInfo
 from relayd.core.pgoutput import MalformedFrame, row_decoder
-from relayd.core.stream_reader import UnvettedLayout
+from relayd.core.stream_reader import UnvalidatedTable
 from tests.core import frames
 from tests.core.frames import begin, commit, insert, keepalive, message, relation
 
@@ -19,26 +19,26 @@ SEEDED = settings(derandomize=True, deadline=None, max_examples=500)
 SECRET = b"s3cr3t-payload"
 ROW = (b"1", b"a", b"key", b"plain", SECRET)
 AS_MESSAGE = b'{"id": "m", "aggregatetype": "a", "aggregateid": "key", "type": "plain", "payload": 1}'
-PROMOTED = History.parse(2, "1\t0/64\tno recovery target specified\n")
+PROMOTED = TimelineHistory.parse(2, "1\t0/64\tno recovery target specified\n")
 
 
 class Bench:
     def __init__(self, **options):
         self.sent = []
-        self.reader, dispatcher, self.cursor = frames.wire(
+        self.reader, dispatcher, self.tracker = frames.wire(
             lambda *record: self.sent.append(record), **options
         )
-        topic = dispatcher.topics["a",] = Topic("a", TopicFacts(1, 1000))
-        topic.warm = [True]
-        self.lanes = dispatcher.lanes
+        topic = dispatcher.topics["a",] = Topic("a", TopicInfo(1, 1000))
+        topic.established = [True]
+        self.queues = dispatcher.queues
 
     def read(self, *sequence):
         self.reader.frames += sequence
-        batch = self.cursor.new_batch()
+        batch = self.tracker.new_batch()
         try:
             self.reader.read(batch)
         finally:
-            self.lanes.hand_over()
+            self.queues.hand_over()
         return batch
 
     def headers(self, name):
@@ -145,17 +145,17 @@ def test_a_keepalive_inside_a_transaction_is_no_progress():
 
 def test_a_table_described_again_waits_for_the_catalog_to_be_seen():
     bench = Bench()
-    bench.reader.vetted_lsn = 10
-    with pytest.raises(UnvettedLayout):
+    bench.reader.validated_lsn = 10
+    with pytest.raises(UnvalidatedTable):
         bench.read(begin(10), relation(), insert(*ROW))
     assert not bench.sent
 
-    bench.reader.vetted_lsn = 20
+    bench.reader.validated_lsn = 20
     bench.read()
     assert bench.headers("id") == ["1"]
 
 
-MARK = Mark(timeline=1, lsn=60, commit_lsn=30, commit_time=5, xid=7, events=1)
+MARK = Checkpoint(timeline=1, lsn=60, commit_lsn=30, commit_time=5, xid=7, events=1)
 
 
 def test_nothing_is_confirmed_until_the_marked_transaction_has_come_again():
@@ -185,16 +185,23 @@ def test_a_log_that_differs_from_the_one_relayed_is_a_fork(stream):
 
 @pytest.mark.parametrize(
     ("mark", "flushed"),
-    [(Mark(1, 200, 100), 500), (Mark(3, 50, 40), 500), (Mark(2, 200, 150), 150), (Mark(2, 200, 150), 199)],
+    [
+        (Checkpoint(1, 200, 100), 500),
+        (Checkpoint(3, 50, 40), 500),
+        (Checkpoint(2, 200, 150), 150),
+        (Checkpoint(2, 200, 150), 199),
+    ],
     ids=["past the fork", "other branch", "commit not in the log", "read past the log"],
 )
-def test_a_server_that_lacks_what_was_relayed_is_refused(mark, flushed):
+def test_a_server_that_lacks_what_was_relayed_is_refused(checkpoint, flushed):
     with pytest.raises(Forked):
-        resume_from(mark, PROMOTED, 10, flushed)
+        resume_from(checkpoint, PROMOTED, 10, flushed)
 
 
 def test_a_failover_that_lost_only_idle_log_is_followed():
-    assert resume_from(Mark(1, 200, 90, events=2), PROMOTED, 10, 150) == Mark(2, 100, 90, events=2)
+    assert resume_from(Checkpoint(1, 200, 90, events=2), PROMOTED, 10, 150) == Checkpoint(
+        2, 100, 90, events=2
+    )
 
 
 @SEEDED

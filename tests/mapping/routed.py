@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from relayd.mapping import type_oids
-from relayd.mapping.router import Unroutable
+from relayd.mapping.record import Unroutable
 from relayd.mapping.row import Column
 from relayd.settings.outboxes import OutboxSettings
 from relayd.settings.yaml_file import read_documents

@@ -7,9 +7,9 @@ import tracemalloc
 import pytest
 
 from relayd.mapping import functions, type_oids
-from relayd.mapping.position_headers import stamps
-from relayd.mapping.router import MESSAGE_LAYOUT, Unroutable
-from relayd.mapping.row import Column
+from relayd.mapping.position_headers import position_headers
+from relayd.mapping.record import Unroutable
+from relayd.mapping.row import MESSAGE_COLUMNS, Column
 from tests.mapping.routed import Record, problems, route, router, table, verdict
 
 EXACT = '{"big": 123456789012345678901234567890, "price": 10.50, "none": null, "list": [], "e": 1E+400}'
@@ -28,7 +28,7 @@ def test_optional_columns_may_be_missing_or_null():
 
 def test_position_is_the_last_header():
     layout, row = table()
-    assert router("").plan(layout).route(row, stamps(b"P", 1.000001))[3] == [
+    assert router("").plan(layout).route(row, position_headers(b"P", 1.000001))[3] == [
         ("id", b"e1"),
         ("relayd-commit-time", b"1000001"),
         ("relayd-position", b"P"),
@@ -342,7 +342,7 @@ def test_row_data_cannot_grow_the_topic_cache():
 
 def message(config="", **members):
     content = json.dumps({"id": 1, "aggregatetype": "A", "aggregateid": "k"} | members).encode()
-    return Record(*router(config).plan(MESSAGE_LAYOUT).route([content], None))
+    return Record(*router(config).plan(MESSAGE_COLUMNS).route([content], None))
 
 
 def test_a_messages_members_act_as_columns():
@@ -369,5 +369,5 @@ def test_a_messages_members_act_as_columns():
 )
 def test_a_message_that_is_not_an_event(content, cause):
     with pytest.raises(Unroutable) as raised:
-        router("").plan(MESSAGE_LAYOUT).route([content], None)
+        router("").plan(MESSAGE_COLUMNS).route([content], None)
     assert raised.value.cause == cause

@@ -7,9 +7,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from relayd.mapping import connect_json, type_oids
-from relayd.mapping.position_headers import stamps
-from relayd.mapping.router import MESSAGE_LAYOUT, Unroutable
-from relayd.mapping.row import Column
+from relayd.mapping.position_headers import position_headers
+from relayd.mapping.record import Unroutable
+from relayd.mapping.row import MESSAGE_COLUMNS, Column
 from relayd.mapping.topic_names import topic_fault
 from tests.mapping.routed import route, router, table
 
@@ -116,7 +116,7 @@ def encoded(value):
 
 def outcome(plan, row):
     try:
-        return plan.route(row, stamps(b"0" * 59, 1.8e9))
+        return plan.route(row, position_headers(b"0" * 59, 1.8e9))
     except Unroutable as verdict:
         return verdict
 
@@ -144,7 +144,7 @@ def judge(plan, row):
 @given(mappings, st.lists(st.sampled_from([type_oids.TEXT] * 20 + OIDS), min_size=3, max_size=3), st.data())
 def test_any_row_gives_a_sound_record_or_a_verdict(mapping, oids, data):
     for_table = router(mapping).plan(tuple(map(Column, "xyz", oids)))
-    for_messages = router(mapping).plan(MESSAGE_LAYOUT)
+    for_messages = router(mapping).plan(MESSAGE_COLUMNS)
     for row in data.draw(st.lists(st.lists(cells, min_size=3, max_size=3), min_size=4, max_size=4)):
         is_hex = [oid == type_oids.BYTEA and cell is not None for oid, cell in zip(oids, row, strict=True)]
         judge(for_table, [b"\\x" + c.hex().encode() if h else c for h, c in zip(is_hex, row, strict=True)])
@@ -160,7 +160,7 @@ wanted = st.one_of(
 )
 
 
-def holds(condition, value):
+def blocked(condition, value):
     match condition:
         case {"not": other}:
             return value != other
@@ -183,7 +183,7 @@ def test_the_first_matching_route_wins(whens):
         x, y, z = given_values.values()
         record = plan.route(table(x=x, y=y, payload=json.dumps({"z": z}))[1], None)
         matching = (
-            n for n, when in enumerate(whens) if all(holds(c, given_values[f]) for f, c in when.items())
+            n for n, when in enumerate(whens) if all(blocked(c, given_values[f]) for f, c in when.items())
         )
         expected = next((((f"t{n}",), b"%d" % (n % 3)) for n in matching), None)
         assert (record and (record[0], record[3][-1][1])) == expected

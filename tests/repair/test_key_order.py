@@ -19,7 +19,7 @@ from relayd.repair.key_order import (
     UNDATED,
     Copy,
     Expected,
-    History,
+    KeyHistory,
     Surroundings,
 )
 from relayd.repair.pairing import Pairing
@@ -51,7 +51,7 @@ def judge(ranks, topic, *, gone=(), flags=0, backfilled=(), recent=False, **arou
     events = paired([row for row in rows if row.identity not in gone], copies)
     for event in events:
         event.recent = recent and event.row is None
-    return History(external_sort.keep(events), WHOLE._replace(**around), external_sort.keep)
+    return KeyHistory(external_sort.keep(events), WHOLE._replace(**around), external_sort.keep)
 
 
 def paired(rows, copies):

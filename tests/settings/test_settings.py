@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 
 from relayd.errors import ConfigError
-from relayd.mapping.router import Unroutable
+from relayd.mapping.record import Unroutable
 from relayd.settings.loading import load_settings
 from tests.mapping.routed import table
 
