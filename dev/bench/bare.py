@@ -7,13 +7,13 @@ import sys
 from confluent_kafka import Producer
 
 from dev.bench.discard import start_stream
-from relayd.core.pgoutput import INSERT, KIND, row_decoder
+from relayd.core.pgoutput import INSERT, KIND, parse_row
 
 
 def relay(bootstrap_servers, topic, **stream):
     conn = start_stream(**stream)
     settings = {"enable.idempotence": True, "linger.ms": 0, "socket.nagle.disable": True}
-    producer, decode = Producer({"bootstrap.servers": bootstrap_servers, **settings}), row_decoder(5)
+    producer, decode = Producer({"bootstrap.servers": bootstrap_servers, **settings}), parse_row
     while (read := conn.get_copy_data(1))[0] >= 0:
         size, frame = read
         if size > KIND and frame[KIND] == INSERT:

@@ -101,7 +101,7 @@ class Preview:
         for event in self.events:
             for destination in event.destinations:
                 assert event.record is not None
-                key, partition = event.record[1], event.record[4]
+                key, partition = event.record.key, event.record.partition
                 if not judge.unknown([destination.topic]):
                     destination.rejection = judge.rejection(destination.topic, event.record)
                 if partition >= 0:
@@ -172,7 +172,7 @@ class Preview:
             except Unroutable as verdict:
                 event.outcome, event.verdict = "dead_letter", verdict
             if event.record is not None:
-                event.outcome, event.destinations = "send", list(map(Destination, event.record[0]))
+                event.outcome, event.destinations = "send", list(map(Destination, event.record.topics))
 
 
 def _never_produce(*_: object) -> None:

@@ -46,8 +46,8 @@ class Sample:
                 refusals[verdict.cause] += verdict.due_ms is None
                 continue
             if record:
-                for topic in record[0]:
-                    self.largest[topic] = max(self.largest.get(topic, 0), record[6])
+                for topic in record.topics:
+                    self.largest[topic] = max(self.largest.get(topic, 0), record.size)
         if refusals := +refusals:
             findings.warn(
                 "routes",

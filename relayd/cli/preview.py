@@ -88,12 +88,11 @@ def _entries(event: "PreviewedRow") -> list[dict[str, Any]]:
         return [entry | {"cause": event.verdict.cause, "detail": event.verdict.detail}]
     if event.record is None:
         return [entry]
-    _, key, value, headers, _, timestamp, _ = event.record
     record = {
-        "key": _as_json(key),
-        "headers": {name: _as_json(header) for name, header in headers},
-        "value": _as_json(value),
-        "timestamp": timestamp or None,
+        "key": _as_json(event.record.key),
+        "headers": {name: _as_json(header) for name, header in event.record.headers},
+        "value": _as_json(event.record.value),
+        "timestamp": event.record.timestamp or None,
     }
     return [
         entry
@@ -124,7 +123,7 @@ def _print_event(event: "PreviewedRow") -> None:
     elif event.record is None:
         lines.append(("dropped", "by that route"))
     else:
-        _, key, value, headers, _, timestamp, _ = event.record
+        key, timestamp = event.record.key, event.record.timestamp
         for to in event.destinations:
             unknown = "(any)" if key is None else "(unknown)"
             lines += [
@@ -141,8 +140,8 @@ def _print_event(event: "PreviewedRow") -> None:
                     datetime.fromtimestamp(timestamp / 1000, UTC).isoformat(timespec="milliseconds"),
                 )
             )
-        lines += [("header", f"{name}: {_shown(header)}") for name, header in headers]
-        lines.append(("value", _shown(value, "(null: a tombstone)")))
+        lines += [("header", f"{name}: {_shown(header)}") for name, header in event.record.headers]
+        lines.append(("value", _shown(event.record.value, "(null: a tombstone)")))
     print(
         printable(f"event {event.id or '(no id)'}"),
         *(f"  {name:12}{printable(text)}" for name, text in lines),

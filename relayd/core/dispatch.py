@@ -58,7 +58,7 @@ class Dispatcher:
         """What a topic has against a record, holds aside."""
         if name in self.rejected:
             return self.rejected[name]
-        topic, partition, size = self.topics[name,], record[4], record[6]
+        topic, partition, size = self.topics[name,], record.partition, record.size
         if size > topic.limit:
             return Rejection(
                 Reason.TOO_LARGE,
@@ -70,19 +70,19 @@ class Dispatcher:
                 Reason.NO_PARTITION,
                 f"it names partition {partition}, and topic {name} has 0 to {topic.info.partitions - 1}",
             )
-        if record[5] and record[5] not in topic.info.timestamps:
+        if record.timestamp and record.timestamp not in topic.info.timestamps:
             return Rejection(
                 Reason.BAD_TIMESTAMP,
                 f"its timestamp is further from now than topic {name} allows; "
                 "see the topic's message.timestamp.before.max.ms and message.timestamp.after.max.ms",
             )
-        if record[1] is None and topic.info.compacted:
+        if record.key is None and topic.info.compacted:
             return Rejection(Reason.NULL_KEY, f"it has no key, which the compacted topic {name} needs")
         return None
 
     def offer(self, batch: Batch, record: Record, committed_at: float | None) -> dict[str, Rejection]:
         """Send to every topic, or to none and say which ones cannot have it."""
-        names, key = record[:2]
+        names, key = record.topics, record.key
         if unknown := self.unknown(names):
             raise UnknownTopics(unknown)
         waits = {}
@@ -114,7 +114,7 @@ class Dispatcher:
             if record is None:
                 batch.dropped += 1
                 return
-            key, waits = record[1], self.offer(batch, record, timed)
+            key, waits = record.key, self.offer(batch, record, timed)
             if not waits:
                 return
         letter = DeadLetter(
@@ -127,7 +127,7 @@ class Dispatcher:
             row=row,
             key=key,
             waits=waits,
-            done=[name for name in record[0] if name not in waits] if record else [],
+            done=[name for name in record.topics if name not in waits] if record else [],
             attempts=1,
             committed_at=committed_at,
         )
@@ -146,7 +146,7 @@ class Dispatcher:
             if committed_at is not None:
                 batch.commit_times.append(committed_at)
                 if self.tracing and (
-                    context := [header for header in record[3] if header[0] in _TRACE_CONTEXT]
+                    context := [header for header in record.headers if header[0] in _TRACE_CONTEXT]
                 ):
                     batch.traces.append((name, context, committed_at))
             self.queues.send(batch, self.topics[name,], record)

@@ -60,17 +60,27 @@ class PartitionQueues:
         self.due: set[Topic] = set()  # those that may have records to hand over
         self._keyless = 0
 
-    def send(self, batch: Batch, topic: Topic, routed: Record) -> None:
-        _, key, value, headers, partition, timestamp, size = routed
+    def send(self, batch: Batch, topic: Topic, record: Record) -> None:
+        key, partition = record.key, record.partition
         if partition < 0 and key is not None:
             partition = self.partitioner(key, topic.partitions)
         elif partition < 0:
             self._keyless += 1
             partition = self._keyless // 64 % topic.partitions  # in runs, so that they batch
         batch.topics.append(topic.name)
-        batch.bytes += size
-        record = (topic.name, value, key, partition, batch.on_delivery, None, timestamp, headers)
-        topic.waiting[partition].append(record)
+        batch.bytes += record.size
+        topic.waiting[partition].append(
+            (
+                topic.name,
+                record.value,
+                key,
+                partition,
+                batch.on_delivery,
+                None,
+                record.timestamp,
+                record.headers,
+            )
+        )
         self.due.add(topic)
 
     def hand_over(self) -> None:

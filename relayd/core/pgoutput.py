@@ -4,14 +4,14 @@ A frame is one CopyData message. Offsets here count from its first byte, so that
 """
 
 import struct
-from collections.abc import Callable, Collection
-from functools import cache
+from collections.abc import Mapping
 from typing import Any
 
 from relayd.errors import NeedsOperator, Reason
 from relayd.mapping.row import Column, Row, TableSchema
 
 KEEPALIVE, BEGIN, RELATION, INSERT, MESSAGE = b"kBRIM"
+_TEXT, _NULL = b"tn"
 IGNORED = b"UDTYO"  # update, delete, truncate, type, origin
 KIND = 25  # where the pgoutput message starts, behind the XLogData header
 INSERT_HEAD = slice(KIND, KIND + 8)  # kind, table, tuple marker and column count
@@ -83,33 +83,40 @@ def parse_message(frame: bytes) -> tuple[bool, bytes, bytes]:
     return bool(frame[KIND + 1] & 1), frame[KIND + 10 : end], content
 
 
-def decoding(wanted: Collection[int]) -> tuple[list[str], dict[str, Any]]:
-    """Statements that set `c0`, `c1` and so on to the wanted columns of the Insert in `frame`; and their globals.
+def parse_row(frame: bytes) -> Row:
+    """The values of an Insert frame."""
+    row, end = list[bytes | None](), INSERT_HEAD.stop
+    for _ in range(int.from_bytes(frame[end - 2 : end])):
+        if frame[end] == _TEXT:
+            start = end + 5
+            end = start + _unpack_length(frame, end)[0]
+            row.append(frame[start:end])
+        elif frame[end] == _NULL:
+            end += 1
+            row.append(None)
+        else:  # "unchanged TOAST value" above all must not pass for NULL, which is a tombstone
+            raise ValueError
+    if end > len(frame):
+        raise ValueError
+    return row
 
-    Unrolling the loop over columns halves its cost. Only integers enter the source.
+
+def decoding(variables: Mapping[int, str]) -> tuple[list[str], dict[str, Any]]:
+    """`parse_row` unrolled, which halves its cost: statements that set a variable for each wanted column, by index.
+
+    Also returns the globals that they need.
     """
     lines = [f"cell_end = {INSERT_HEAD.stop}"]
-    for index in range(max(wanted, default=-1) + 1):
+    for index in range(max(variables, default=-1) + 1):
         lines += [
-            f"if frame[cell_end] == {ord('t')}:",
+            f"if frame[cell_end] == {_TEXT}:  # text",
             "    cell = cell_end + 5",
             "    cell_end = cell + cell_length(frame, cell_end)[0]",
-            f"    c{index} = frame[cell:cell_end]" if index in wanted else "",
-            # Anything else, "unchanged TOAST value" above all, must not pass for NULL: that is a tombstone.
-            f"elif frame[cell_end] == {ord('n')}:",
+            *([f"    {variables[index]} = frame[cell:cell_end]"] if index in variables else []),
+            f"elif frame[cell_end] == {_NULL}:  # NULL",
             "    cell_end += 1",
-            f"    c{index} = None" if index in wanted else "",
+            *([f"    {variables[index]} = None"] if index in variables else []),
             "else:",
             "    raise ValueError",
         ]
     return [*lines, "if cell_end > len(frame):", "    raise ValueError"], {"cell_length": _unpack_length}
-
-
-@cache
-def row_decoder(columns: int) -> Callable[[bytes], Row]:
-    """A function from an Insert frame to its whole row."""
-    lines, scope = decoding(range(columns))
-    lines.append(f"return [{', '.join(f'c{index}' for index in range(columns))}]")
-    exec("\n    ".join(["def decode(frame):", *lines]), scope)
-    decode: Callable[[bytes], Row] = scope["decode"]
-    return decode

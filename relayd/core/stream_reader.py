@@ -1,6 +1,6 @@
 """From frames to dispatched events: the hot loop."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from operator import length_hint
 from typing import NamedTuple
@@ -11,9 +11,9 @@ from relayd.core.checkpoint import Checkpoint, Forked
 from relayd.core.dispatch import Dispatcher, Source, UnknownTopics
 from relayd.core.lsn import TimelineHistory, format_lsn
 from relayd.core.pgoutput import PARSE_ERRORS, MalformedFrame
-from relayd.mapping.position_headers import COMMIT_TIME_HEADER, POSITION_HEADER, PositionHeaders
+from relayd.mapping.position_headers import COMMIT_TIME_HEADER, POSITION_HEADER
 from relayd.mapping.record import Record, Unroutable
-from relayd.mapping.router import Router
+from relayd.mapping.router import FrameRouter, Router
 from relayd.mapping.row import MESSAGE_COLUMNS, Column, Row, TableSchema
 
 _FIRST_USER_TYPE = 10_000
@@ -34,7 +34,6 @@ class UnvalidatedTable(Exception):
 
 
 class _Table(NamedTuple):
-    decode: Callable[[bytes], Row]
     source: Source
     start_lsn: int
 
@@ -68,7 +67,7 @@ class StreamReader:
         self._routers: Mapping[str, Router] = {}
         self._columns_by_table: dict[int, TableSchema] = {}
         self._tables: dict[bytes, _Table] = {}  # by the head of their Insert frames
-        self._routes: dict[bytes, Callable[[bytes, PositionHeaders | None], Record | None]] = {}  # likewise
+        self._routes: dict[bytes, FrameRouter] = {}  # likewise
         self._messages: dict[bytes, Source] = {}
 
         self._resume = resume
@@ -171,7 +170,7 @@ class StreamReader:
                             sent_bytes += size
                             ordinal += 1
                             continue
-                        if not dispatcher.offer(batch, routed, committed_at):
+                        if not dispatcher.offer(batch, Record(*routed), committed_at):
                             ordinal += 1
                             continue
                 if kind == 66 and not self.in_transaction:  # Begin
@@ -238,7 +237,7 @@ class StreamReader:
             if oid not in self._columns_by_table or (table is None and oid in self._origins):
                 raise MalformedFrame(frame, "it does not match any table that was described")
             if self._is_new(frame, ordinal) and table and self._begin[0] >= table.start_lsn:
-                if table.source.plan.is_new(row := table.decode(frame)):
+                if table.source.plan.is_new(row := pgoutput.parse_row(frame)):
                     self._dispatch(batch, table.source, row, ordinal)
                 else:
                     batch.dropped += 1
@@ -275,10 +274,8 @@ class StreamReader:
         columns, (outbox, start_lsn) = self._columns_by_table[oid], self._origins[oid]
         plan = self._routers[outbox].plan(columns)
         head = pgoutput.insert_head(oid, len(columns))
-        self._tables[head] = _Table(
-            pgoutput.row_decoder(len(columns)), Source(outbox, columns, plan), start_lsn
-        )
-        self._routes[head] = plan.route_frame
+        self._tables[head] = _Table(Source(outbox, columns, plan), start_lsn)
+        self._routes[head] = plan.frame_router(pgoutput.decoding)
 
     def _is_new(self, frame: bytes, ordinal: int) -> bool:
         commit_lsn, resume = self._begin[0], self._resume

@@ -37,8 +37,8 @@ class Redrive:
         self.topics = {
             name
             for case in self._cases
-            if case.due and isinstance(case.record, tuple)
-            for name in case.record[0]
+            if case.due and isinstance(case.record, Record)
+            for name in case.record.topics
             if name not in case.letter.done
         }
         self.look_again = False  # a letter changed its key, so it is not yet known what it waits behind
@@ -69,7 +69,7 @@ class Redrive:
         letter.event_id = plan.event_id(row)
         record = _route(plan, letter)
         if record is not None:
-            key, names = _destination(record)
+            key, names = record.key, record.topics or ()
             if key is None and isinstance(record, Unroutable):
                 key = stored.key  # today's routes cannot read it, which is no reason to let go
             was_held = EVERY_TOPIC in waits or {*waits, *done}.issuperset(names)
@@ -124,7 +124,7 @@ class Redrive:
                 topic: rejection for topic, rejection in waits_of(record).items() if topic not in letter.done
             }
         key, waits = letter.key, {}
-        for name in record[0]:
+        for name in record.topics:
             if name in letter.done:
                 continue
             rejection: Rejection | None
@@ -153,12 +153,6 @@ def _route(plan: Plan, letter: DeadLetter) -> Record | Unroutable | None:
         )
     except Unroutable as fault:
         return fault
-
-
-def _destination(record: Record | Unroutable) -> tuple[bytes | None, tuple[str, ...]]:
-    if isinstance(record, Unroutable):
-        return record.key, record.topics or ()
-    return record[1], record[0]
 
 
 def _outcome(action: Action, case: _Case) -> str:

@@ -7,9 +7,8 @@ import binascii
 from collections.abc import Callable
 from datetime import timedelta, tzinfo
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
-from relayd.core.pgoutput import decoding
 from relayd.errors import Reason
 from relayd.mapping import functions, type_oids
 from relayd.mapping.connect_converters import ConnectField, Unsupported, converter
@@ -31,6 +30,9 @@ from relayd.mapping.model import (
 )
 from relayd.mapping.row import MESSAGE_COLUMNS, Column, TableSchema
 from relayd.text import suggestion
+
+# Given a variable for each column that is needed, by index: the statements that set them, and their globals.
+Decoder: TypeAlias = Callable[[dict[int, str]], tuple[list[str], dict[str, Any]]]
 
 _CONTENT = Name("")
 _BOOLEANS = {"t": "true", "true": "true", "yes": "true", "on": "true", "1": "true"} | dict.fromkeys(
@@ -57,11 +59,13 @@ class Compiler:
         self._documents: dict[tuple[Expression, tuple[str, ...]], str] = {}
         self._temporaries = 0
 
-    def function(self, parameters: str, body: list[str], *, from_frame: bool = False) -> Callable[..., Any]:
-        """It takes its columns from the parameter `row`, or else from an Insert in `frame`."""
+    def function(
+        self, parameters: str, body: list[str], *, decoding: Decoder | None = None
+    ) -> Callable[..., Any]:
+        """It takes its columns from the parameter `row`, or else by the statements that `decoding` gives."""
         lines = [f"c{index} = row[{index}]" for index in sorted(self.needs)]
-        if from_frame:
-            lines, scope = decoding(self.needs)
+        if decoding:
+            lines, scope = decoding({index: f"c{index}" for index in self.needs})
             self._constants |= scope
         lines += [f"{document} = None" for document in self._documents.values()]
         source = "\n    ".join([f"def compiled({parameters}):", *lines, *body])

@@ -1,13 +1,22 @@
-"""The verdict that one row cannot become a record."""
+"""What a row becomes: a record, or the reason why it cannot be one."""
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from relayd.errors import Reason
 
 Headers: TypeAlias = list[tuple[str, bytes | None]]
-# Topics, key, value, headers, partition (-1: by key), timestamp in milliseconds (0: now), and an upper bound
-# on the bytes that key, value and headers take in a Kafka record. A plain tuple, since it is made per event.
-Record: TypeAlias = tuple[tuple[str, ...], bytes | None, bytes | None, Headers, int, int, int]
+
+
+class Record(NamedTuple):
+    """For Kafka, to be sent once to each topic."""
+
+    topics: tuple[str, ...]
+    key: bytes | None
+    value: bytes | None
+    headers: Headers
+    partition: int  # -1 leaves the choice to the key
+    timestamp: int  # in milliseconds; 0 for the time of sending
+    size: int  # an upper bound on the bytes of key, value and headers
 
 
 class Unroutable(Exception):

@@ -7,11 +7,11 @@ function written for just those columns and routes.
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 from relayd.errors import Reason
 from relayd.mapping import functions, type_oids
-from relayd.mapping.compiler import Compiler
+from relayd.mapping.compiler import Compiler, Decoder
 from relayd.mapping.functions import HEADER_OVERHEAD
 from relayd.mapping.matching import all_of, choose_route
 from relayd.mapping.model import (
@@ -35,6 +35,9 @@ from relayd.mapping.position_headers import POSITION_HEADER_BYTES, PositionHeade
 from relayd.mapping.record import Record, Unroutable
 from relayd.mapping.row import Row, TableSchema, renamed
 from relayd.mapping.topic_names import topic_fault
+
+# For the hot loop, it gives a Record's fields as a plain tuple, which is quicker to make and to unpack.
+FrameRouter: TypeAlias = Callable[[bytes, PositionHeaders | None], tuple[Any, ...] | None]
 
 _RECORD_OVERHEAD = 12  # varints for the key's length, the value's length and the number of headers
 _TOPIC_CACHE_ENTRIES = 4096
@@ -66,7 +69,7 @@ class Plan:
         self._columns = columns
         self._pieces: dict[Expression, Callable[[Row], Any]] = {}
         compiler = Compiler(columns, self._mapping.zone)
-        body = _RouteWriter(compiler, router).body()
+        body = _RouteWriter(compiler, router, named=True).body()
         if self._mapping.id is not None:
             compiler.text(self._mapping.id)
         all_of(compiler, self._mapping.new_rows)
@@ -86,14 +89,13 @@ class Plan:
             ],
         )
 
-    @cached_property
-    def route_frame(self) -> Callable[[bytes, PositionHeaders | None], Record | None]:
+    def frame_router(self, decoding: Decoder) -> FrameRouter:
         """Like `route`, straight from an Insert frame. Its `Unroutable` names no key or topics."""
         compiler = Compiler(self._columns, self._mapping.zone)
-        body = _RouteWriter(compiler, self._router).body()
+        body = _RouteWriter(compiler, self._router, named=False).body()
         if conditions := self._mapping.new_rows:
             body = [f"if not ({all_of(compiler, conditions)}):", "    return None", *body]
-        return compiler.function("frame, stamps", body, from_frame=True)
+        return compiler.function("frame, stamps", body, decoding=decoding)
 
     def is_new(self, row: Row) -> bool:
         """For an insert in the log: False if an UPDATE only moved the row between partitions."""
@@ -176,7 +178,8 @@ def _conform(value: bytes, check: SchemaCheck, what: str) -> None:
 class _RouteWriter:
     """Writes the statements of `Plan.route`."""
 
-    def __init__(self, compiler: Compiler, router: Router) -> None:
+    def __init__(self, compiler: Compiler, router: Router, *, named: bool) -> None:
+        self._named = named
         self._compiler = compiler
         self._router = router
         self._mapping = router.mapping
@@ -255,7 +258,10 @@ class _RouteWriter:
             now, what = self._router.now, compiler.what(mapping.due)
             due = self._time(mapping.due)
             lines.append(compiler.call(lambda at: functions.require_due(at, mapping.zone, now(), what), due))
-        return [*lines, f"return topics, key, value, headers, {partition}, {timestamp}, size"]
+        fields = f"(topics, key, value, headers, {partition}, {timestamp}, size)"
+        if self._named:  # tuple.__new__ takes a third of the time of Record's own constructor
+            fields = f"{compiler.bind(tuple.__new__)}({compiler.bind(Record)}, {fields})"
+        return [*lines, f"return {fields}"]
 
     def _time(self, expression: Expression) -> str:
         column = self._compiler.column(expression)

@@ -3,6 +3,7 @@
 Time here is the transaction id, which every row has.
 """
 
+import hashlib
 import json
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,13 +15,24 @@ from relayd.settings.outboxes import OutboxSettings
 NEXT_XID = "pg_snapshot_xmax(pg_current_snapshot())::text::bigint"
 
 
-def mapping_of(outbox: OutboxSettings) -> str:
-    """The settings that shape an outbox's records. A schema or a due time only delays one."""
-    left_out = {"table", "order_by", "existing_rows", "new_rows", "retention", "renamed_columns", "due"}
+def mapping_of(outbox: OutboxSettings, *, with_checks: bool = False) -> str:
+    """The settings that shape an outbox's records, as JSON. Only what was written: a null can differ from a default.
+
+    `with_checks` adds those that can make an event wait, but do not change its record.
+    """
+    left_out = {"table", "order_by", "existing_rows", "new_rows", "retention"}
     mapping = outbox.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=left_out)
-    for route in mapping.get("routes", ()):
-        route.pop("schema", None)
+    if not with_checks:
+        mapping = {name: value for name, value in mapping.items() if name not in ("renamed_columns", "due")}
+        for route in mapping.get("routes", ()):
+            route.pop("schema", None)
     return json.dumps(mapping)
+
+
+def fingerprint(outboxes: Mapping[str, OutboxSettings]) -> str:
+    """When it changes, each dead letter's topics, key and cause have to be worked out again."""
+    mappings = [(name, mapping_of(outbox, with_checks=True)) for name, outbox in outboxes.items()]
+    return hashlib.sha256(json.dumps(mappings).encode()).hexdigest()
 
 
 def router_of(name: str, mapping: str) -> Router:

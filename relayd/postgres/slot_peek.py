@@ -82,15 +82,14 @@ def _peek(
                 readers[pgoutput.insert_head(pgoutput.table_of(frame), len(columns))] = (
                     outbox.name,
                     parse_lsn(outbox.start_lsn),
-                    pgoutput.row_decoder(len(columns)),
                     column_places(
                         columns, tables[outbox.name], settings.outboxes[outbox.name].renamed_columns
                     ),
                 )
             elif reader := readers.get(frame[pgoutput.INSERT_HEAD]):
-                name, start_lsn, decode, places = reader
+                name, start_lsn, places = reader
                 if start_lsn <= commit_lsn < until_lsn:
-                    row = decode(frame)
+                    row = pgoutput.parse_row(frame)
                     yield name, [None if place is None else row[place] for place in places]
 
 

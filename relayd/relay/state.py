@@ -1,6 +1,5 @@
 """What outlives a session, and is shared between the process's threads. Each attribute has one writer."""
 
-import hashlib
 import threading
 from collections.abc import Callable
 from typing import NamedTuple, Self
@@ -13,6 +12,7 @@ from relayd.errors import NeedsOperator
 from relayd.kafka.admin import LARGEST_REQUEST
 from relayd.mapping.router import Router
 from relayd.postgres.connection import Connection, connect
+from relayd.postgres.mapping_versions import fingerprint
 from relayd.relay.tasks import Wakeup
 from relayd.settings.model import DeadLetterSettings, Settings
 from relayd.settings.outboxes import OutboxSettings
@@ -35,7 +35,7 @@ class Routes(NamedTuple):
         return cls(
             settings.outboxes,
             settings.routers(),
-            hashlib.sha256(repr(settings.outboxes).encode()).hexdigest(),
+            fingerprint(settings.outboxes),
             settings.dead_letters,
         )
 

@@ -77,9 +77,8 @@ class Expectation:
         record = self._route(row)
         if record is None:
             return []
-        topics, key, value, headers = record[:4]
-        event_id = headers[0][1] if self.id_header or not topics[0] else None
-        return [(topic, hash((topic, key, event_id or hash(value)))) for topic in topics]
+        event_id = record.headers[0][1] if self.id_header or not record.topics[0] else None
+        return [(topic, hash((topic, record.key, event_id or hash(record.value)))) for topic in record.topics]
 
     def _route(self, row: Row) -> Record | None:
         """A row that cannot be routed is expected on a topic without a name."""
@@ -88,7 +87,7 @@ class Expectation:
         except Unroutable as fault:
             event_id = (self.plan.event_id(row) or "").encode()
             value = None if event_id else b"\0".join(filter(None, row[: len(self.table.columns)]))
-            return ("",), fault.key, value, [("", event_id)], -1, 0, 0
+            return Record(("",), fault.key, value, [("", event_id)], -1, 0, 0)
 
     def read(
         self, row_filter: RowFilter, scope: str, first_rank: int, loss: Loss | None = None
@@ -131,7 +130,7 @@ class Expectation:
                     record = route(row, None)
                 except Unroutable:
                     record = self._route(row)
-                if test and flags & key_order.CHOSEN and not test(row, record and record[1]):
+                if test and flags & key_order.CHOSEN and not test(row, record and record.key):
                     flags ^= key_order.CHOSEN
                 self.rows += flags & key_order.CHOSEN
                 if record is None:
@@ -182,9 +181,11 @@ class Expectation:
             before = plan.route(row, None) if plan else None
         except Unroutable:  # it was a dead letter, and went by later routes if at all
             return 0
-        if before is None or topic not in before[0] or before[1] != record[1]:
+        if before is None or topic not in before.topics or before.key != record.key:
             return key_order.REROUTED
-        if before[2:4] == record[2:4]:
+        if (before.value, before.headers) == (record.value, record.headers):
             return 0
-        same_identity = before[3][:1] == record[3][:1] if self.id_header else before[2] == record[2]
+        same_identity = (
+            before.headers[:1] == record.headers[:1] if self.id_header else before.value == record.value
+        )
         return key_order.RESHAPED if same_identity else key_order.REROUTED

@@ -193,12 +193,13 @@ def _as_routed(message: Any) -> Record:
     headers = [
         header for header in message.headers() or () if header[0] not in (COMMIT_TIME_HEADER, POSITION_HEADER)
     ]
-    return (message.topic(),), message.key(), message.value(), headers, message.partition(), 0, len(message)
+    return Record(
+        (message.topic(),), message.key(), message.value(), headers, message.partition(), 0, len(message)
+    )
 
 
 def _labelled(record: Record, topics: tuple[str, ...], label: tuple[str, bytes]) -> Record:
-    _, key, value, headers, partition, timestamp, size = record
-    return topics, key, value, [*headers, label], partition, timestamp, size + _HEADER_BYTES
+    return record._replace(topics=topics, headers=[*record.headers, label], size=record.size + _HEADER_BYTES)
 
 
 class _Narrowed(Plan):
@@ -213,8 +214,8 @@ class _Narrowed(Plan):
         record = self._whole.route(row, position_headers)
         if record is None:
             return None
-        topics = (self._topic,) if self._topic in record[0] else record[0]
-        self.left_out = [name for name in record[0] if name not in topics]
+        topics = (self._topic,) if self._topic in record.topics else record.topics
+        self.left_out = [name for name in record.topics if name not in topics]
         return _labelled(record, topics, self._label)
 
     def event_id(self, row: Row) -> str | None:
@@ -253,12 +254,11 @@ class _Sender:
         """By the request's own mapping, whatever routes the relay has loaded since."""
         record, topic = self._plans[stored[0] or b""].route(stored[4:], None), (stored[1] or b"").decode()
         assert record is not None
-        topics, key, value, headers, partition, timestamp, size = record
         # A partition's number means nothing on another topic.
-        return (topic,), key, value, headers, partition if topic in topics else -1, timestamp, size
+        return record._replace(topics=(topic,), partition=record.partition if topic in record.topics else -1)
 
     def _require_taken(self, record: Record) -> None:
-        (topic,) = record[0]
+        (topic,) = record.topics
         if self._dispatcher.unknown([topic]):
             raise UnknownTopics([topic])
         if refusal := self._dispatcher.rejection(topic, record):
@@ -268,7 +268,7 @@ class _Sender:
         """Past any dead letters of its key, which are all newer."""
         self._require_taken(record)
         self._dispatcher.queues.send(
-            batch, self._dispatcher.topics[record[0]], _labelled(record, record[0], self._header)
+            batch, self._dispatcher.topics[record.topics], _labelled(record, record.topics, self._header)
         )
 
     def _dispatch(self, batch: Batch, source: Source, row: Row, topic: str) -> None:

@@ -20,10 +20,6 @@ _SPAN = r"(\d{1,9}(?:\.\d+)?) *([a-z]+) *"
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True, defer_build=True)
 
-    def __repr_args__(self) -> list[tuple[str | None, Any]]:
-        """Only what was written: a null can differ from a default, and routes are known by their repr."""
-        return [(name, value) for name, value in super().__repr_args__() if name in self.model_fields_set]
-
 
 def _form(value: object) -> str:
     if isinstance(value, list):

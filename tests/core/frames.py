@@ -23,7 +23,17 @@ ROUTES = [
     {"when": {"type": "plain"}, "topic": "{aggregatetype}"},
 ]
 ROUTERS = {"default": OutboxSettings.model_validate({"routes": ROUTES}).router("default", frozenset())}
-ROUTERS["default"].plan = functools.cache(ROUTERS["default"].plan)  # compiling would be most of a test's time
+_plan = ROUTERS["default"].plan
+
+
+@functools.cache  # compiling would be most of a test's time
+def _cached_plan(columns):
+    plan = _plan(columns)
+    plan.frame_router = functools.cache(plan.frame_router)
+    return plan
+
+
+ROUTERS["default"].plan = _cached_plan
 
 
 def data(body, sent=0):

@@ -10,7 +10,7 @@ from relayd.core.checkpoint import Checkpoint, Forked, resume_from
 from relayd.core.dispatch import CannotStore, UnknownTopics
 from relayd.core.lsn import TimelineHistory, format_lsn, parse_lsn
 from relayd.core.partition_queues import Topic, TopicInfo
-from relayd.core.pgoutput import MalformedFrame, row_decoder
+from relayd.core.pgoutput import MalformedFrame, parse_row
 from relayd.core.stream_reader import UnvalidatedTable
 from tests.core import frames
 from tests.core.frames import begin, commit, insert, keepalive, message, relation
@@ -48,7 +48,7 @@ class Bench:
 @SEEDED
 @given(st.lists(st.none() | st.binary(max_size=300), max_size=40))
 def test_the_decoder_gives_the_row(row):
-    assert row_decoder(len(row))(insert(*row)) == row
+    assert parse_row(insert(*row)) == row
 
 
 @SEEDED
@@ -184,7 +184,7 @@ def test_a_log_that_differs_from_the_one_relayed_is_a_fork(stream):
 
 
 @pytest.mark.parametrize(
-    ("mark", "flushed"),
+    ("checkpoint", "flushed"),
     [
         (Checkpoint(1, 200, 100), 500),
         (Checkpoint(3, 50, 40), 500),

@@ -1,7 +1,5 @@
 """Routing one row through an outbox's YAML, with no servers."""
 
-from typing import NamedTuple
-
 import pytest
 import yaml
 
@@ -12,16 +10,6 @@ from relayd.settings.outboxes import OutboxSettings
 from relayd.settings.yaml_file import read_documents
 
 USUAL = {"id": "e1", "aggregatetype": "Order", "aggregateid": "k", "payload": "{}"}
-
-
-class Record(NamedTuple):
-    topics: tuple
-    key: bytes | None
-    value: bytes | None
-    headers: list
-    partition: int
-    timestamp: int
-    size: int
 
 
 def router(outbox):
@@ -44,8 +32,7 @@ def table(**columns):
 def route(outbox="", /, **columns):
     layout, row = table(**columns)
     plan = router(outbox).plan(layout)
-    routed = plan.route([value if index in plan.needs else None for index, value in enumerate(row)], None)
-    return routed and Record(*routed)
+    return plan.route([value if index in plan.needs else None for index, value in enumerate(row)], None)
 
 
 def verdict(outbox="", /, **columns):

@@ -10,7 +10,7 @@ from relayd.mapping import functions, type_oids
 from relayd.mapping.position_headers import position_headers
 from relayd.mapping.record import Unroutable
 from relayd.mapping.row import MESSAGE_COLUMNS, Column
-from tests.mapping.routed import Record, problems, route, router, table, verdict
+from tests.mapping.routed import problems, route, router, table, verdict
 
 EXACT = '{"big": 123456789012345678901234567890, "price": 10.50, "none": null, "list": [], "e": 1E+400}'
 
@@ -316,7 +316,7 @@ def test_thousands_of_routes_of_every_kind():
     ]
     plan = router({"routes": routes}).plan(table(type="")[0])
     for n in range(0, 2000, 13):
-        record = Record(*plan.route(table(type=f"T{n}", payload=f'{{"n": {n}}}')[1], None))
+        record = plan.route(table(type=f"T{n}", payload=f'{{"n": {n}}}')[1], None)
         assert (record.topics, record.headers[-1]) == ((f"t{n}",), ("n", b"%d" % (n % 50)))
 
 
@@ -342,7 +342,7 @@ def test_row_data_cannot_grow_the_topic_cache():
 
 def message(config="", **members):
     content = json.dumps({"id": 1, "aggregatetype": "A", "aggregateid": "k"} | members).encode()
-    return Record(*router(config).plan(MESSAGE_COLUMNS).route([content], None))
+    return router(config).plan(MESSAGE_COLUMNS).route([content], None)
 
 
 def test_a_messages_members_act_as_columns():

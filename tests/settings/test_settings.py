@@ -9,6 +9,7 @@ import pytest
 
 from relayd.errors import ConfigError
 from relayd.mapping.record import Unroutable
+from relayd.postgres.mapping_versions import fingerprint
 from relayd.settings.loading import load_settings
 from tests.mapping.routed import table
 
@@ -250,11 +251,11 @@ def test_anchors_units_and_empty_sections(load):
     assert (settings.shutdown_timeout, settings.dead_letters.max_bytes) == (120, 2_000_000)
 
 
-def test_a_written_null_changes_the_routes_repr(load):
+def test_a_written_null_changes_the_fingerprint(load):
     inherits, keyless = (
         load(f"outboxes: {{a: {{routes: [{{topic: t{key}}}]}}}}") for key in ("", ", key: null")
     )
-    assert repr(inherits.outboxes) != repr(keyless.outboxes)
+    assert fingerprint(inherits.outboxes) != fingerprint(keyless.outboxes)
 
 
 def test_start_up_does_not_import_what_it_may_not_need():
