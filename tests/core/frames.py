@@ -3,6 +3,7 @@
 import functools
 import struct
 import zlib
+from typing import NamedTuple
 
 from relayd.core.ack_tracker import AckTracker
 from relayd.core.checkpoint import Checkpoint
@@ -69,11 +70,24 @@ def message(prefix, content, transactional=True):
     return data(head + prefix + b"\0" + struct.pack(">I", len(content)) + content)
 
 
+class Report(NamedTuple):
+    name: str
+    at: int | None
+
+    def topic(self):
+        return self.name
+
+    def offset(self):
+        return self.at
+
+
 def partition_of(key, count):
     return zlib.crc32(key) % count
 
 
-def wire(produce, *, confirmed=1, resume=None, history=ONE_TIMELINE, blocked=None, last_letter=0):
+def wire(
+    produce, *, confirmed=1, resume=None, history=ONE_TIMELINE, blocked=None, last_letter=0, store_lsn=0
+):
     resume = resume or Checkpoint(history.timeline, confirmed)
     dispatcher = Dispatcher(PartitionQueues(produce, partition_of), blocked or BlockedKeys(), last_letter)
     dispatcher.max_count = dispatcher.max_bytes = 10**9
@@ -81,4 +95,4 @@ def wire(produce, *, confirmed=1, resume=None, history=ONE_TIMELINE, blocked=Non
     reader = StreamReader(dispatcher, tables, prefixes, GENERATION, history, resume, confirmed)
     reader.validated_lsn = END_OF_LOG
     reader.use(ROUTERS)
-    return reader, dispatcher, AckTracker(confirmed, resume)
+    return reader, dispatcher, AckTracker(confirmed, resume, store_lsn)

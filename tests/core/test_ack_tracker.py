@@ -2,7 +2,7 @@
 
 from relayd.core.ack_tracker import AckTracker
 from relayd.core.checkpoint import Checkpoint
-from tests.core.test_interleavings import Report
+from tests.core.frames import Report
 
 
 def pass_through(tracker, lsn, store_lsn=0):
