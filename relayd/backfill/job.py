@@ -1,44 +1,35 @@
-"""Publishing the rows that an outbox had when it joined, ahead of the stream."""
+"""Sending the rows that an outbox had when it joined, ahead of the stream."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection
 from functools import partial
 
 import structlog
 
 from relayd.backfill.scan import existing_rows
 from relayd.core.ack_tracker import Batch
-from relayd.core.dispatch import Dispatcher, Source
+from relayd.core.dispatch import Source
 from relayd.core.progress import Progress
 from relayd.mapping.row import Row, TableSchema
 from relayd.postgres.schema import OutboxState, SlotState, update_outbox
 from relayd.relay.database import Database
-from relayd.relay.sender import Feed
+from relayd.relay.job import Job, Traffic
+from relayd.relay.sender import Sender
 from relayd.relay.state import RelayState, Routes
+from relayd.relay.table_sender import TableSender
 from relayd.relay.tasks import Task
-from relayd.repair.job import ResendJob
+from relayd.telemetry.throttle import Throttle
 
 log = structlog.get_logger()
 
-LOG_INTERVAL = 5.0
 
-
-class BackfillJob:
-    def __init__(
-        self,
-        state: RelayState,
-        slot_state: SlotState,
-        feed: Feed,
-        dispatcher: Dispatcher,
-        database: Database,
-        resender: ResendJob,
-    ) -> None:
+class BackfillJob(Job):
+    def __init__(self, state: RelayState, slot_state: SlotState, sender: Sender, database: Database) -> None:
         self._state = state
         self._slot_state = slot_state
-        self._feed = feed
-        self._dispatcher = dispatcher
+        self._sender = sender
         self._database = database
-        self._resender = resender
+        self._table = TableSender(sender, Traffic.BACKFILL, state.wakeup)
         self._waiting = [outbox for outbox in slot_state.outboxes if outbox.backfill]
         self._planned: tuple[Routes, Source] | None = None
 
@@ -46,42 +37,41 @@ class BackfillJob:
     def busy(self) -> bool:
         return bool(self._waiting)
 
-    pauses_stream = busy
+    @property
+    def pauses(self) -> Collection[Traffic]:
+        return (Traffic.STREAM,) if self._waiting else ()
 
     def run(self) -> Task[None]:
         while True:
-            if self._waiting and self._resender.idle:  # none is accepted until the backfill has ended
-                yield from self._publish(self._waiting[0])
+            # A resend that is open goes first. None can be requested until the backfill has ended.
+            if self._waiting and self._sender.allows(Traffic.BACKFILL):
+                yield from self._backfill(self._waiting[0])
                 del self._waiting[0]
             yield
 
-    def _publish(self, outbox: OutboxState) -> Task[None]:
-        feed, self._planned = self._feed, None
+    def _backfill(self, outbox: OutboxState) -> Task[None]:
+        table, self._planned, logging = self._table, None, Throttle()
         order_by = self._state.settings.outboxes[outbox.name].order_by  # in another order, it starts again
-        job = f"backfill {outbox.table_oid} {outbox.joined_at} by {order_by}"
-        progress = Progress.resume(job, (yield from feed.begin()))
+        name = f"backfill {outbox.table_oid} {outbox.joined_at} by {order_by}"
+        progress = Progress.resume(name, (yield from table.saved_progress()))
         log.info("backfill starting, once open transactions end", outbox=outbox.name, rows=progress.rows)
-
-        def advance(rows: Sequence[Row]) -> str:
-            progress.advance(rows)
-            return progress.encode()
-
-        source = existing_rows(self._state.settings, self._slot_state, outbox, progress)
-        logged_at = time.monotonic()
-        while page := (yield from feed.read(source)):
+        pages = existing_rows(self._state.settings, self._slot_state, outbox, progress)
+        while page := (yield from table.read(pages)):
             columns, rows = page
-            yield from feed.send(rows, partial(self._send, outbox.name, columns, time.time()), advance)
-            if time.monotonic() - logged_at > LOG_INTERVAL:
-                logged_at = time.monotonic()
+            yield from table.send(
+                rows, partial(self._send, outbox.name, columns, time.time()), progress.advance
+            )
+            if logging.due():
                 log.info("backfill under way", outbox=outbox.name, rows=progress.rows)
-        yield from feed.save_progress()
-        yield from self._database.call(
-            lambda conn: update_outbox(conn, self._slot_state.slot, outbox.name, backfill=False)
-        )
+        yield from self._sender.save_checkpoint()
+        yield from self._database.write(partial(update_outbox, name=outbox.name, backfill=False))
         log.info("backfill done", outbox=outbox.name, rows=progress.rows)
 
     def _send(self, outbox: str, columns: TableSchema, read_at: float, batch: Batch, row: Row) -> None:
-        routes, planned = self._state.routes, self._planned
+        routes, planned = self._sender.routes, self._planned
         if planned is None or planned[0] is not routes:
             planned = self._planned = routes, Source(outbox, columns, routes.routers[outbox].plan(columns))
-        self._dispatcher.dispatch(batch, planned[1], row[:-2], None, read_at)
+        self._sender.dispatcher.dispatch(batch, planned[1], row[:-2], None, read_at)
+
+    def close(self) -> None:
+        self._table.close()

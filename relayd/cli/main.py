@@ -90,9 +90,9 @@ def main() -> None:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             complain(f"Cannot write {error.filename or 'the output or a temporary file'}: {error.strerror}.")
             os._exit(1)  # an orderly exit would try the write again
-        from relayd.relay.library_errors import fault_of
+        from relayd.relay.library_errors import SERVER_ERRORS, fault_of
 
-        fault = fault_of(error)
+        fault = fault_of(error) if isinstance(error, SERVER_ERRORS) else error
         if not isinstance(fault, ConfigError | CommandError | Fault):
             raise
         complain(str(fault))

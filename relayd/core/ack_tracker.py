@@ -1,29 +1,29 @@
 """What may be confirmed to Postgres.
 
-The rule: a position may be confirmed only when, for every event before it,
+The rule: a position may be confirmed only when
 
-1. Kafka has acknowledged each of its records with an offset, and with exactly-once has committed them, or
-2. it is in the dead-letter store, on every standby that could inherit the slot too,
+1. each event before it is in Kafka (every record acknowledged with an offset, and with exactly-once committed), or
+   is in the dead-letter store, also on every standby that could inherit the slot;
+2. the catalog has been validated since that position was written, so the publication hid no event; and
+3. Kafka has a checkpoint at or past it, so a slot that is found beyond the checkpoint was moved by something else.
 
-and the catalog has been seen intact since that position was written, so that no event was left out unseen,
-and Kafka has a checkpoint at or past it, so that a slot found beyond the checkpoint was moved by something else.
-
-Work enters as batches, in the order of the log, and leaves only from the front: acknowledgements come in any
-order. Idle progress is a batch without records, and takes its turn like any other. After one failed record
-nothing more leaves, ever: the session ends and the next one starts again from the slot.
+Batches enter in the order of the log and leave only from the front, since acknowledgements come in any order. Idle
+progress is a batch without records. After one failed record no batch leaves again: the session ends, and the next
+one starts from the checkpoint.
 """
 
 from collections import deque
+from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 from relayd.core.checkpoint import Checkpoint
 from relayd.core.dead_letter import Changes
+from relayd.mapping.record import Headers
 
 RECORD_OVERHEAD = 512  # about what the client library spends on a queued record besides its bytes
 
-Trace: TypeAlias = tuple[
-    str, list[tuple[str, bytes | None]], float
-]  # a record's topic, headers and commit time
+Trace: TypeAlias = tuple[str, Headers, float]  # a record's topic, trace headers and commit time
+FailedRecord: TypeAlias = tuple[str | None, object]  # its topic, and the error or None for "no offset"
 
 
 class DeliveryReport(Protocol):
@@ -31,21 +31,22 @@ class DeliveryReport(Protocol):
     def topic(self) -> str | None: ...
 
 
+@dataclass(slots=True)
 class Batch:
     """A run of events that is accounted for as one."""
 
-    def __init__(self, failures: list[tuple[str | None, object]]) -> None:
-        self.topics: list[str] = []  # one for each record
-        self.commit_times: list[float] = []  # one for each record that came from the stream
-        self.traces: list[Trace] = []  # only if spans are made
-        self.bytes = 0
-        self.acked = 0
-        self.batches = 1  # more once it has absorbed others
-        self.dropped = 0
-        self.changes: Changes | None = None
-        self.lsn = 0  # the newest commit end or idle position that this connection had sent by its end
-        self.checkpoint: Checkpoint | None = None
-        self.failures = failures
+    failures: list[FailedRecord]  # shared by the whole session
+    topics: list[str] = field(default_factory=list)  # one for each record
+    commit_times: list[float] = field(default_factory=list)  # one for each record from the stream
+    traces: list[Trace] = field(default_factory=list)  # only if spans are made
+    bytes: int = 0
+    acked: int = 0
+    batches: int = 1  # more once it has absorbed others
+    dropped: int = 0
+    ignored_messages: int = 0  # with an outbox's prefix, but not transactional
+    changes: Changes | None = None
+    lsn: int = 0  # how far the stream had been read at its end: a commit's end, or an idle position
+    checkpoint: Checkpoint | None = None
 
     def on_delivery(self, error: object, report: DeliveryReport) -> bool:
         """True if no record of the session has failed."""
@@ -58,8 +59,7 @@ class Batch:
         return not self.failures
 
     def change(self) -> Changes:
-        if self.changes is None:
-            self.changes = Changes()
+        self.changes = self.changes or Changes()
         return self.changes
 
     def absorb(self, later: "Batch") -> None:
@@ -68,6 +68,7 @@ class Batch:
         self.traces += later.traces
         self.bytes += later.bytes
         self.dropped += later.dropped
+        self.ignored_messages += later.ignored_messages
         self.batches += later.batches
         self.lsn = max(self.lsn, later.lsn)
         self.checkpoint = later.checkpoint or self.checkpoint
@@ -76,36 +77,38 @@ class Batch:
 
 
 class AckTracker:
-    """Batches go from sent, to acknowledged, to settled; settled positions may then be confirmed."""
+    """Batches go from sent, to acknowledged, to committed. Their positions may then be confirmed."""
 
     def __init__(self, confirmed_lsn: int, checkpoint: Checkpoint, store_lsn: int = 0) -> None:
-        """Kafka has a checkpoint at `mark`. Earlier dead letters are in the log before `store_lsn`."""
-        self.failures: list[tuple[str | None, object]] = []  # topic and error; None for "no offset"
+        """Kafka has `checkpoint`. The dead letters of earlier sessions are in the log before `store_lsn`."""
+        self.failures: list[FailedRecord] = []
         self.sent: deque[Batch] = deque()
-        self.acked: Batch | None = None
+        self.acked: Batch | None = None  # all acknowledged batches, as one
         self.committing: Batch | None = None
-        self.checkpoint = checkpoint  # of what is settled
+        self.checkpoint = checkpoint  # of what is committed
+        self.checkpointed = checkpoint  # the newest that Kafka has
         self.added_lsn = self.delivered_lsn = self.confirmed_lsn = confirmed_lsn
         self.bytes = 0  # of memory that the batches hold
         self.added = self.committed = 0  # counts of batches
-        self.checkpointed = checkpoint  # of the newest checkpoint that Kafka has
-        # For each write of dead letters: the most that may be confirmed until the standbys have it, and where it is.
+        # For each write of dead letters: the most that may be confirmed until the standbys have it, and its LSN.
         self._unreplicated = deque([(confirmed_lsn, store_lsn)])
 
     def new_batch(self) -> Batch:
         return Batch(self.failures)
 
     def add(self, batch: Batch) -> None:
-        """Call once nothing more will be put into the batch."""
-        batch.bytes += RECORD_OVERHEAD * len(batch.topics)
-        self.bytes += batch.bytes
-        self.sent.append(batch)
-        self.added += 1
-        self.added_lsn = max(self.added_lsn, batch.lsn)
+        """Call once nothing more will be put into the batch. One that has nothing new is left out."""
+        moved = batch.lsn > self.added_lsn or (batch.checkpoint and batch.checkpoint.progress)
+        if moved or batch.topics or batch.changes or batch.dropped or batch.ignored_messages:
+            batch.bytes += RECORD_OVERHEAD * len(batch.topics)
+            self.bytes += batch.bytes
+            self.sent.append(batch)
+            self.added += 1
+            self.added_lsn = max(self.added_lsn, batch.lsn)
 
-    def collect(self) -> bool:
-        """Move on the batches at the front that Kafka has acknowledged in full. True if there were any."""
-        sent, before = self.sent, len(self.sent)
+    def collect(self) -> None:
+        """Move on the batches at the front that Kafka has acknowledged in full."""
+        sent = self.sent
         while sent and sent[0].acked == len(sent[0].topics) and not self.failures:
             batch = sent.popleft()
             if not batch.changes:  # dead letters stay in memory until they are stored
@@ -115,16 +118,15 @@ class AckTracker:
                 self.acked = batch
             else:
                 self.acked.absorb(batch)
-        return len(sent) < before
 
     def start_commit(self) -> Batch:
-        assert self.acked is not None
+        """Of all that is acknowledged, which may be nothing."""
         assert self.committing is None
-        self.committing, self.acked = self.acked, None
+        self.committing, self.acked = self.acked or Batch(self.failures, batches=0), None
         return self.committing
 
-    def settle(self, store_lsn: int = 0) -> None:
-        """The settling batch is committed, and its dead letters are in the log before `store_lsn`."""
+    def finish_commit(self, store_lsn: int = 0) -> None:
+        """The batch's dead letters, if it has any, are in the log before `store_lsn`."""
         batch, self.committing = self.committing, None
         assert batch is not None
         if store_lsn:
@@ -134,8 +136,12 @@ class AckTracker:
         self.committed += batch.batches
         self.bytes -= batch.bytes
 
+    def note_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Kafka has it."""
+        self.checkpointed = checkpoint
+
     def confirm(self, validated_lsn: int, standby_lsn: int) -> int:
-        """The position to confirm, given how far the catalog was seen intact and the standbys have the log."""
+        """The position to confirm, given how far the catalog is validated and the standbys have the log."""
         waiting = self._unreplicated
         while waiting and waiting[0][1] <= standby_lsn:
             waiting.popleft()

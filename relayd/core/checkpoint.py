@@ -86,7 +86,7 @@ class CheckpointRecord(msgspec.Struct, frozen=True, kw_only=True):
     generation: str
     checkpoint: Checkpoint = msgspec.field(name="mark")
     last_letter: int = 0  # with exactly-once, dead letters after this one come from an aborted transaction
-    released: dict[str, list[int]] = {}  # by topic, the dead letters that this transaction sent
+    redriven: dict[str, list[int]] = msgspec.field(name="released", default={})  # dead letters, by topic
     epoch: int = 0  # of the relay that wrote it; one from a lower epoch is late, wherever it stands
     instance: str = ""  # of the Postgres server that was read
     revision: int = 0  # of the slot's record there; a lower one means that the database was restored

@@ -64,14 +64,14 @@ class Changes:
     added: list[DeadLetter] = field(default_factory=list)
     rewritten: dict[int, DeadLetter | None] = field(default_factory=dict)  # None: nothing is left to send
     outcomes: dict[int, str] = field(default_factory=dict)  # by action
-    released: dict[str, list[int]] = field(default_factory=dict)  # letters sent, by topic
+    redriven: dict[str, list[int]] = field(default_factory=dict)  # letters sent, by topic
 
     def extend(self, later: "Changes") -> None:
         self.added += later.added
         self.rewritten |= later.rewritten
         self.outcomes |= later.outcomes
-        for topic, ids in later.released.items():
-            self.released.setdefault(topic, []).extend(ids)
+        for topic, ids in later.redriven.items():
+            self.redriven.setdefault(topic, []).extend(ids)
 
 
 class BlockedKeys:

@@ -1,12 +1,12 @@
-"""Getting a record into its partition without letting it overtake.
+"""Getting a record into its partition without letting it overtake another.
 
-A broker that has no state for a producer on a partition accepts any sequence number. If the first batch is
-refused for a passing reason and a second is already on its way, the second is stored and the first never is.
-So a partition is cold until one record has been acknowledged there, and others wait here meanwhile. That
-needs the partition to be chosen here, and not by the client library.
+A broker that has no state for a producer on a partition accepts any sequence number. If the first batch gets a
+retriable error and a second is already on its way, the second is stored and the first never is. So only one record
+is sent until the partition has acknowledged it, which establishes the sequence, and the others wait here. For that,
+relayd has to choose the partition itself.
 
-Records of warm partitions wait too, until the loop's turn ends, and go one partition at a time. The client library
-sends and frees by partition; having each one's records together in memory nearly halves what that costs.
+Records also wait until the end of the loop's turn, and are then produced one partition at a time. The client library
+sends and frees by partition, and having each one's records together in memory nearly halves what that costs.
 """
 
 from collections import defaultdict, deque
@@ -20,7 +20,6 @@ from relayd.mapping.record import Record
 # confluent_kafka.Producer.produce. It is called by position, because keywords double its cost:
 # topic, value, key, partition, callback, None, timestamp, headers.
 Produce: TypeAlias = Callable[..., None]
-_CALLBACK = 4
 Partitioner: TypeAlias = Callable[[bytes, int], int]
 
 
@@ -38,18 +37,17 @@ class Topic:
 
     def __init__(self, name: str, info: TopicInfo) -> None:
         self.name = name
-        self.partitions = info.partitions  # that keys are hashed over; the topic may have more
         self.waiting: defaultdict[int, list[tuple[Any, ...]]] = defaultdict(list)  # arguments, by partition
-        self.establishing: set[int] = set()  # cold partitions with one record on its way
-        self.learn(info)
+        self.establishing: set[int] = set()  # partitions whose first record is on its way
+        self.update(info, info.partitions)
         self.reset_sequences()
 
-    def learn(self, info: TopicInfo) -> None:
-        self.info = info
-        self.limit = info.limit
+    def update(self, info: TopicInfo, partitions: int) -> None:
+        """Keys are hashed over `partitions`; the topic may have more."""
+        self.info, self.limit, self.partitions = info, info.limit, partitions
 
     def reset_sequences(self) -> None:
-        """Brokers forget an idle producer, so warmth must not be trusted for long."""
+        """A broker forgets a producer that is idle for long, so each sequence is established again now and then."""
         self.established = [False] * self.info.partitions
 
 
@@ -91,18 +89,18 @@ class PartitionQueues:
                 if topic.established[partition]:
                     deque(starmap(self.produce, topic.waiting.pop(partition)), 0)
                 elif partition not in topic.establishing:
-                    self._open(topic, partition)
+                    self._establish(topic, partition)
 
-    def _open(self, topic: Topic, partition: int) -> None:
-        first = topic.waiting[partition].pop(0)
+    def _establish(self, topic: Topic, partition: int) -> None:
+        name, value, key, _, callback, *rest = topic.waiting[partition].pop(0)
         if not topic.waiting[partition]:
             del topic.waiting[partition]
 
         def on_delivery(error: object, report: DeliveryReport) -> None:
-            if first[_CALLBACK](error, report):
+            if callback(error, report):
                 topic.establishing.remove(partition)
                 topic.established[partition] = True
                 self.due.add(topic)
 
         topic.establishing.add(partition)
-        self.produce(*first[:_CALLBACK], on_delivery, *first[_CALLBACK + 1 :])
+        self.produce(name, value, key, partition, on_delivery, *rest)

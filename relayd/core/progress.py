@@ -10,9 +10,9 @@ from relayd.mapping.row import Row
 
 
 class Progress(msgspec.Struct):
-    """Every row that sorts before `value` is dealt with, and so are the first `ties` that have that value.
+    """Every row that sorts before `value` is sent, and so are the first `ties` rows that have that value.
 
-    `check` sums up those ties, whose order only holds for as long as the table is left alone.
+    `check` is a checksum of those tied rows, whose order holds only while the table is not changed.
     """
 
     job: str
@@ -29,10 +29,10 @@ class Progress(msgspec.Struct):
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
 
-    def advance(self, rows: Sequence[Row]) -> None:
-        """Each row ends with its identity and the value that it is sorted by."""
+    def advance(self, rows: Sequence[Row]) -> str:
+        """Each row ends with its identity and the value that it is sorted by. Returns `encode()`."""
         if not rows:
-            return
+            return self.encode()
         last, first = rows[-1][-1], len(rows) - 1
         while first and rows[first - 1][-1] == last:
             first -= 1
@@ -43,6 +43,7 @@ class Progress(msgspec.Struct):
             self.check = zlib.crc32(row[-2] or b"", self.check)
         self.ties += len(rows) - first
         self.rows += len(rows)
+        return self.encode()
 
     def check_ties(self, rows: Iterable[Row]) -> None:
         """Given today's rows with this value. If they have changed, all of them are sent again."""

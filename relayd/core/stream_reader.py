@@ -8,7 +8,7 @@ from typing import NamedTuple
 from relayd.core import pgoutput
 from relayd.core.ack_tracker import Batch
 from relayd.core.checkpoint import Checkpoint, Forked
-from relayd.core.dispatch import Dispatcher, Source, UnknownTopics
+from relayd.core.dispatch import Dispatcher, Lookup, NeedsLookup, Source
 from relayd.core.lsn import TimelineHistory, format_lsn
 from relayd.core.pgoutput import PARSE_ERRORS, MalformedFrame
 from relayd.mapping.position_headers import COMMIT_TIME_HEADER, POSITION_HEADER
@@ -16,21 +16,14 @@ from relayd.mapping.record import Record, Unroutable
 from relayd.mapping.router import FrameRouter, Router
 from relayd.mapping.row import MESSAGE_COLUMNS, Column, Row, TableSchema
 
-_FIRST_USER_TYPE = 10_000
+_FIRST_USER_TYPE = 10_000  # domains start here, in information_schema
 
 
 class Origin(NamedTuple):
-    """Which outbox a table feeds. Commits before `start_lsn` were read from the table itself."""
+    """The outbox that a table belongs to. Rows committed before `start_lsn` are the backfill's to send."""
 
     outbox: str
     start_lsn: int = 0
-
-
-class UnvalidatedTable(Exception):
-    """Postgres described a table again, as it does after the table has left and rejoined the publication.
-
-    Nothing more may be sent until the catalog has been seen intact beyond this commit.
-    """
 
 
 class _Table(NamedTuple):
@@ -39,7 +32,7 @@ class _Table(NamedTuple):
 
 
 class StreamReader:
-    """Put frames into `frames`, and call `read` until none is left."""
+    """`feed` it frames, and call `read` until it returns without raising."""
 
     def __init__(
         self,
@@ -53,13 +46,12 @@ class StreamReader:
     ) -> None:
         self.frames: list[bytes] = []
         self.validated_lsn = 0
-        self.catalog: Mapping[int, TableSchema] = {}  # knows more of each column than the stream tells
         self.received_lsn = confirmed_lsn
-        self.reply_wanted = False
+        self.replies_wanted = 0  # how often the server has asked for a status update
         self.in_transaction = False
-        self.ignored_messages = 0  # with an outbox's prefix, but not transactional
 
         self._dispatcher = dispatcher
+        self._catalog: Mapping[int, TableSchema] = {}  # knows more of each column than the stream tells
         self._origins = tables
         self._prefixes = prefixes
         self._generation = generation.encode()
@@ -71,20 +63,29 @@ class StreamReader:
         self._messages: dict[bytes, Source] = {}
 
         self._resume = resume
-        # The slot will send the mark's transaction again. Until it has, nothing proves that this is the same log.
+        # The slot will send the checkpoint's transaction again. Until it has, this could be another server's log.
         self._seeking = confirmed_lsn <= resume.commit_lsn
         self._lsn = confirmed_lsn
         self._last = (resume.commit_lsn, resume.commit_time, resume.xid), resume.events
         self._begin = (0, 0, 0)
-        self._ordinal = (
-            0  # counts every insert and message, routed or not, so that it is the same on a replay
-        )
-        self._careful_until = max(resume.lsn, resume.commit_lsn + 1, *(t.start_lsn for t in tables.values()))
+        # Counts every insert and message, routed or not, so that it is the same when the stream is read again.
+        self._ordinal = 0
+        # Before this LSN an event may have been sent already, so each takes the slow path, which checks.
+        self._slow_until = max(resume.lsn, resume.commit_lsn + 1, *(t.start_lsn for t in tables.values()))
         self._timeline_end = 0
         self._template = self._position = b""
 
+    def feed(self, frames: list[bytes]) -> None:
+        self.frames += frames
+
+    def validate(self, lsn: int, catalog: Mapping[int, TableSchema]) -> None:
+        """The catalog had not drifted when the log ended at `lsn`."""
+        self.validated_lsn, self._catalog = lsn, catalog
+
     def use(self, routers: Mapping[str, Router]) -> None:
         """Route every later event with these."""
+        if routers is self._routers:
+            return
         self._routers = routers
         for oid in self._columns_by_table.keys() & self._origins.keys():
             self._plan(oid)
@@ -94,14 +95,14 @@ class StreamReader:
         }
 
     def read(self, batch: Batch) -> None:
-        """Deal with the frames. If this raises, the frame at fault is untouched and still the first in line."""
+        """Dispatch the frames' events. If this raises, the frame at fault is untouched and still the first in line."""
         frames = iter(self.frames)
         try:
             self._read(batch, frames)
             self.frames = []
         except Exception as stop:
             self.frames = self.frames[-length_hint(frames) - 1 :]
-            if isinstance(stop, UnknownTopics):
+            if isinstance(stop, NeedsLookup) and stop.kind is Lookup.TOPICS:
                 stop.names.update(self._dispatcher.unknown(self._topics_ahead()))
             if isinstance(stop, PARSE_ERRORS):
                 raise MalformedFrame(self.frames[0]) from None
@@ -110,17 +111,17 @@ class StreamReader:
             self.received_lsn = max(self.received_lsn, self._lsn)
             if not self._seeking:
                 batch.lsn = self._lsn
-                # Part-way through the events that it passes over, it has not gone back.
+                # `_last` is ahead while the delivered part of the checkpoint's transaction is being skipped.
                 begin, events = max((self._begin, self._ordinal), self._last) if self._ordinal else self._last
                 batch.checkpoint = Checkpoint(
                     self._resume.timeline, max(self._lsn, self._resume.lsn), *begin, events
                 )
 
     def _read(self, batch: Batch, frames: Iterator[bytes]) -> None:
-        # Everything the usual event needs is a local. It goes from here straight into its lane; every
-        # other case takes the dispatcher's longer way to the same end.
+        # For speed, the usual event goes straight into its partition's queue, and all that it needs is in locals. This
+        # repeats Dispatcher.rejection and PartitionQueues.send, so change them together. Any other event takes those.
         dispatcher, routes = self._dispatcher, self._routes
-        topics, held = {} if dispatcher.tracing else dispatcher.topics, dispatcher.blocked.keys
+        topics, blocked = {} if dispatcher.tracing else dispatcher.topics, dispatcher.blocked.keys
         due, partitioner = dispatcher.queues.due, dispatcher.queues.partitioner
         on_delivery, sent_to, commit_times = batch.on_delivery, batch.topics, batch.commit_times
         insert_head, epoch = pgoutput.INSERT_HEAD, pgoutput.POSTGRES_EPOCH
@@ -128,7 +129,7 @@ class StreamReader:
         ordinal, position = self._ordinal, self._position
         committed_at = pgoutput.unix_time(self.commit_time)
         time_header = COMMIT_TIME_HEADER, b"%d" % (self.commit_time + epoch)
-        usual = self.in_transaction and self._begin[0] >= self._careful_until
+        fast = self.in_transaction and self._begin[0] >= self._slow_until
         sent_bytes = 0
         # An event is mostly like the one before, which spares two look-ups.
         last_head = route = last_names = topic = None
@@ -138,7 +139,7 @@ class StreamReader:
                 if head != last_head:
                     last_head = head
                     kind = head[0] if head else 0
-                    route = routes.get(head) if kind == 73 and usual else None  # Insert
+                    route = routes.get(head) if kind == 73 and fast else None  # Insert
                 if route is not None:
                     try:
                         routed = route(frame, (time_header, (POSITION_HEADER, position % ordinal)))
@@ -160,7 +161,7 @@ class StreamReader:
                             and size <= topic.limit
                             and partition < 0
                             and timestamp == 0
-                            and not (held and key in held)
+                            and not (blocked and key in blocked)
                         ):
                             name, partition = topic.name, partitioner(key, topic.partitions)
                             record = name, value, key, partition, on_delivery, None, timestamp, headers
@@ -175,7 +176,7 @@ class StreamReader:
                             continue
                 if kind == 66 and not self.in_transaction:  # Begin
                     self._begin = commit_lsn, commit_time, _ = unpack_begin(frame)
-                    usual = commit_lsn >= self._careful_until
+                    fast = commit_lsn >= self._slow_until
                     if self._seeking or commit_lsn >= self._timeline_end:
                         self._check_begin()
                     position = self._template % commit_lsn
@@ -189,7 +190,7 @@ class StreamReader:
                     if ordinal and not self._seeking:
                         self._last = self._begin, ordinal
                     ordinal = 0
-                    self.in_transaction = usual = False
+                    self.in_transaction = fast = False
                 else:
                     self._position = position
                     ordinal += self._read_other(batch, frame, ordinal)
@@ -227,7 +228,7 @@ class StreamReader:
             transactional, prefix, content = pgoutput.parse_message(frame)
             source = self._messages.get(prefix)
             if not transactional:  # it may belong to a transaction that rolled back
-                self.ignored_messages += source is not None
+                batch.ignored_messages += source is not None
                 return False
             if self._is_new(frame, ordinal) and source:
                 self._dispatch(batch, source, (content,), ordinal)
@@ -250,7 +251,7 @@ class StreamReader:
 
     def _read_keepalive(self, frame: bytes) -> None:
         lsn, _, reply_wanted = pgoutput.unpack_keepalive(frame)
-        self.reply_wanted |= reply_wanted
+        self.replies_wanted += reply_wanted
         self.received_lsn = max(self.received_lsn, lsn)
         if not self.in_transaction:
             if self._seeking and lsn > self._resume.commit_lsn:
@@ -260,8 +261,9 @@ class StreamReader:
     def _read_relation(self, frame: bytes) -> None:
         oid, columns = pgoutput.table_of(frame), pgoutput.parse_columns(frame)
         if oid in self._origins and self._begin[0] >= self.validated_lsn:
-            raise UnvalidatedTable
-        known = {column.name: column for column in self.catalog.get(oid, ())}
+            # Postgres describes a table again after it has left and rejoined the publication, which hides events.
+            raise NeedsLookup(Lookup.CATALOG)
+        known = {column.name: column for column in self._catalog.get(oid, ())}
         columns = tuple(_describe(column, known.get(column.name)) for column in columns)
         before = self._columns_by_table.get(oid)
         self._columns_by_table[oid] = columns
@@ -294,7 +296,7 @@ class StreamReader:
     def _topics_ahead(self) -> set[str]:
         """The topics of the frames in line, so that they can all be looked up in one round trip."""
         names: set[str] = set()
-        if self._begin[0] < self._careful_until:  # they may never be sent, and a look-up can create a topic
+        if self._begin[0] < self._slow_until:  # they may never be sent, and a look-up can create a topic
             return names
         for frame in self.frames:
             if route := self._routes.get(frame[pgoutput.INSERT_HEAD]):

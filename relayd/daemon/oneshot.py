@@ -1,4 +1,4 @@
-"""Seeing a request through. If no relay holds the slot, this process does, for just that."""
+"""Waiting for a resend request to be carried out. If no relay leads, the command does, for just that request."""
 
 import threading
 import time
@@ -7,40 +7,39 @@ from contextlib import closing
 
 import structlog
 
-from relayd.daemon.wiring import open_session
-from relayd.errors import CommandError, Reason, Transient
+from relayd.daemon.wiring import Mode, run_session
+from relayd.deadletters.queries import any_due
+from relayd.errors import CommandError, Transient
 from relayd.kafka.admin import Cluster
 from relayd.postgres.catalog import read_server
 from relayd.postgres.connection import connect
 from relayd.postgres.slot_lock import SlotLock
-from relayd.relay.library_errors import fault_of
+from relayd.relay.library_errors import SERVER_ERRORS, fault_of
 from relayd.relay.monitor import Monitor
 from relayd.relay.state import RelayState
+from relayd.relay.tasks import Backoff
 from relayd.repair.requests import Request, read_request
 from relayd.settings.model import Settings
+from relayd.telemetry.throttle import Throttle
 
 log = structlog.get_logger()
 
 NO_PROGRESS = 120.0
-LOG_INTERVAL = 5.0
 KEPT = "The request is kept, and the next active relay carries it out before it streams."
 
 
 def see_through(settings: Settings, number: int) -> Request:
     """Wait until the request has an outcome."""
     oneshot: _OneShot | None = None
-    moved_at = logged_at = time.monotonic()
-    done = 0
+    done, moved_at, logging = 0, time.monotonic(), Throttle()
     with closing(connect(settings.postgres)) as conn:
         try:
             while (request := read_request(conn, number)).outcome is None:
-                now = time.monotonic()
                 if request.done != done:
-                    done, moved_at = request.done, now
-                if now - logged_at > LOG_INTERVAL:
-                    logged_at = now
+                    done, moved_at = request.done, time.monotonic()
+                if logging.due():
                     log.info("sending", done=done, records=request.records)
-                if now - moved_at > NO_PROGRESS + request.records / 50_000:
+                if time.monotonic() - moved_at > NO_PROGRESS + request.records / 50_000:
                     raise CommandError(f"Sending is stuck at record {done + 1}; see `relayd status`. {KEPT}")
                 if oneshot:
                     oneshot.check()
@@ -55,52 +54,40 @@ def see_through(settings: Settings, number: int) -> Request:
 
 class _OneShot:
     def __init__(self, settings: Settings) -> None:
-        self._state = RelayState(settings)
-        self._monitor = Monitor(self._state)
+        self._state = RelayState(settings, lambda: settings)
+        self._monitor = Monitor(self._state, any_due)
         self._ended = Future[None]()
         threading.Thread(target=self._monitor.run, name="monitor", daemon=True).start()
-        self._thread = threading.Thread(target=self._run, name="stand-in", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="relay", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
+        backoff = Backoff(0.5, 1)
         while not self._state.stopping.is_set():
             try:
-                self._hold()
+                self._lead()
             except Exception as error:
-                if not isinstance(fault := fault_of(error), Transient):
+                fault = fault_of(error) if isinstance(error, SERVER_ERRORS) else error
+                if not isinstance(fault, Transient):
                     self._ended.set_exception(fault)
                     return
                 log.warning("will try again", detail=str(fault))
-                self._state.stopping.wait(1)
-            self._state.turned_at = None
+            self._state.end_session()
+            self._state.stopping.wait(backoff.next())
 
-    def _hold(self) -> None:
-        settings = self._state.settings
-        observation = self._monitor.next(now=True)
-        if observation.fault and observation.fault.reason != Reason.UNSTREAMED_ROWS:
-            raise observation.fault
+    def _lead(self) -> None:
+        state, settings = self._state, self._state.settings
+        if fault := self._monitor.next(now=True).fault_for(oneshot=True):
+            raise fault
         with closing(SlotLock(settings.postgres)) as slot_lock:
-            if not slot_lock.acquire():
-                self._state.stopping.wait(0.5)
-                return
-            with (
-                closing(connect(settings.postgres, answer_timeout=60)) as conn,
-                open_session(
-                    self._state,
-                    self._monitor,
-                    Cluster(settings.kafka),
-                    conn,
-                    slot_lock,
-                    streaming=True,
-                    oneshot=True,
-                ) as session,
-            ):
-                session.run()
+            if slot_lock.acquire():
+                with closing(state.connect(60)) as conn:
+                    run_session(state, self._monitor, Cluster(settings.kafka), conn, slot_lock, Mode.ONESHOT)
 
     def check(self) -> None:
         if self._ended.done():
             self._ended.result()
-        if reason := self._state.metrics.halted:
+        if reason := self._state.halted:
             raise CommandError(f"Sending has halted: {reason}. {KEPT}")
 
     def stop(self) -> None:

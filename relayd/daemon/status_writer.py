@@ -1,51 +1,37 @@
-"""Writing down, on a thread of its own, what only a running relay can see: a halt."""
+"""Recording why the relay has halted, so that `relayd status` can show it from Postgres alone."""
 
-import time
-from contextlib import closing, suppress
+from contextlib import closing
 
-import psycopg
-
-from relayd.errors import Fault
-from relayd.postgres.schema import SlotState, note_halt
+from relayd.postgres.schema import note_halt
 from relayd.relay.monitor import Monitor, Observation
 from relayd.relay.state import RelayState
+from relayd.relay.tasks import Periodic
 
-TICK = 0.25
-AFTER_FAILURE = 2.0
+INTERVAL = 0.25
 
 
-class StatusWriter:
+class StatusWriter(Periodic):
     def __init__(self, state: RelayState, monitor: Monitor) -> None:
+        super().__init__()
         self._state = state
         self._monitor = monitor
-        self._noted: str | None = None  # the message with which this relay is on record as halted
+        self._written: str | None = None  # the message of the halt that this relay recorded
 
-    def run(self) -> None:
-        while True:
-            time.sleep(TICK)
-            seen = self._monitor.latest
-            if (
-                isinstance(seen, Observation)
-                and seen.slot_state
-                and seen.slot_state.relay_id == self._state.relay_id
-            ):
-                with suppress(psycopg.Error, Fault):  # the monitor reports those
-                    self._note_halt(seen, seen.slot_state)
-                    continue
-                time.sleep(AFTER_FAILURE)
-
-    def _note_halt(self, seen: Observation, slot_state: SlotState) -> None:
-        """The record speaks for the slot, so a standby's troubles stay out of it while another relay serves."""
-        state = self._state
-        fault, active = state.fault, state.metrics.active
+    def step(self) -> float:
+        state, seen, fault = self._state, self._monitor.latest, self._state.fault
+        if not (
+            isinstance(seen, Observation) and seen.slot_state and seen.slot_state.relay_id == state.relay_id
+        ):
+            return INTERVAL
         if fault is None:
-            due = active and slot_state.halt is not None
-        elif seen.fault:  # anyone who asks Postgres sees that one, and sees it clear
+            due = state.active and seen.slot_state.halt is not None
+        elif seen.fault:  # `status` sees that one by itself
             due = False
-        else:
-            responsible = active or seen.catalog.server.leader_pid is None
-            due = responsible and (slot_state.halt is None or str(fault) != self._noted)
+        else:  # a standby's own trouble is not recorded while another relay leads
+            responsible = state.active or seen.catalog.server.leader_pid is None
+            due = responsible and (seen.slot_state.halt is None or str(fault) != self._written)
         if due:
-            with closing(state.connect(state.settings.postgres.sender_timeout)) as conn:
-                note_halt(conn, slot_state.slot, fault)
-            self._noted = str(fault) if fault else None
+            with closing(state.connect()) as conn:
+                note_halt(conn, seen.slot_state.slot, fault)
+            self._written = str(fault) if fault else None
+        return INTERVAL

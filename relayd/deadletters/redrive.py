@@ -1,4 +1,4 @@
-"""Looking at dead letters again: sending those that can go, in order, and re-filing the rest."""
+"""Routing dead letters again: those that can go are sent, in order, and the others get today's topics and keys."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,8 +15,8 @@ from relayd.mapping.row import TableSchema
 
 class Page(NamedTuple):
     letters: list[DeadLetter]  # in order
-    actions: dict[int, list[Action]]  # by letter, in order
-    first_waiting: dict[tuple[bytes | None, str], int]  # by key and topic: the first letter outside this page
+    actions: dict[int, list[Action]]  # by dead letter, in order
+    first_waiting: dict[tuple[bytes | None, str], int]  # by key and topic: the first id outside this page
 
 
 class _Case(NamedTuple):
@@ -41,7 +41,7 @@ class Redrive:
             for name in case.record.topics
             if name not in case.letter.done
         }
-        self.look_again = False  # a letter changed its key, so it is not yet known what it waits behind
+        self.look_again = False  # one has a new key, and it is not yet known what it waits behind
         self.attempts = 0
 
     def _prepare(self, stored: DeadLetter) -> _Case:
@@ -71,10 +71,10 @@ class Redrive:
         if record is not None:
             key, names = record.key, record.topics or ()
             if key is None and isinstance(record, Unroutable):
-                key = stored.key  # today's routes cannot read it, which is no reason to let go
-            was_held = EVERY_TOPIC in waits or {*waits, *done}.issuperset(names)
-            if letter.in_order and not (key == stored.key and was_held):
-                # Later events were not held where it now goes. With its old position, a consumer that keeps
+                key = stored.key  # today's routes cannot read it, so keep the old key blocked
+            was_blocked = EVERY_TOPIC in waits or {*waits, *done}.issuperset(names)
+            if letter.in_order and not (key == stored.key and was_blocked):
+                # Later events were not blocked where it now goes. With its old position, a consumer that keeps
                 # a high-water mark would take it for a repeat.
                 letter.in_order = False
                 record = _route(plan, letter)
@@ -82,6 +82,7 @@ class Redrive:
         return _Case(stored, letter, due, record)
 
     def apply(self, dispatcher: Dispatcher, batch: Batch) -> None:
+        dispatcher.require_known(self.topics)
         changes = batch.change()
         first_waiting = dict(self._page.first_waiting)
         for case in self._cases:
@@ -89,12 +90,12 @@ class Redrive:
             dispatcher.blocked.tally(stored, -1)
             before = len(letter.done)
             waits = self._try(case, first_waiting, dispatcher, batch)
-            if waits or case.due:  # new routes alone do not settle what waits for an operator
+            if waits or case.due:  # new routes alone do not clear what waits for an operator
                 letter.waits = waits
             sent = letter.done[before:]
             dispatcher.blocked.tally(letter, +1)
             for topic in sent:
-                changes.released.setdefault(topic, []).append(letter.id)
+                changes.redriven.setdefault(topic, []).append(letter.id)
             for topic in letter.waits:
                 first_waiting[letter.key, topic] = min(
                     letter.id, first_waiting.get((letter.key, topic), letter.id)
@@ -141,7 +142,7 @@ class Redrive:
             if rejection:
                 waits[name] = rejection
             else:
-                dispatcher.queues.send(batch, dispatcher.topics[name,], record)
+                dispatcher.send(batch, name, record)
                 letter.done.append(name)
         return waits
 

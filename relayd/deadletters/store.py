@@ -1,12 +1,11 @@
-"""The dead-letter store, as the slot's holder uses it."""
+"""The dead-letter store, as the leader uses it."""
 
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import groupby
-from typing import TypeVar
 
 import msgspec
 
@@ -15,11 +14,9 @@ from relayd.core.dead_letter import Action, BlockedKeys, Changes, DeadLetter, Re
 from relayd.deadletters.redrive import Page
 from relayd.errors import Effect, Reason, Transient
 from relayd.mapping.row import TableSchema
-from relayd.postgres.catalog import lock_key
 from relayd.postgres.connection import Connection
+from relayd.postgres.fencing import fenced, write_checkpoint
 from relayd.postgres.schema import update_slot
-
-T = TypeVar("T")
 
 PAGE_EVENTS, PAGE_BYTES = 5000, 8 << 20
 
@@ -43,8 +40,8 @@ _COLUMNS = {
     "slot": "text",
 }
 
-# Those that an operator asked for; and those whose cause may have cleared, unless they wait behind one whose has not.
-# This only spares work. The release itself decides what may go, from all earlier letters of each key.
+# The dead letters worth trying: those that an operator asked for, and those whose cause may have cleared, unless they
+# wait behind one whose cause has not. This only saves work: redrive.py decides what may be sent.
 _DUE = """
 WITH asked AS MATERIALIZED (
     SELECT DISTINCT letter FROM relayd.dead_letter_actions
@@ -79,29 +76,8 @@ def _storable(text: str | None) -> str | None:
     return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
-def _writer_key(slot: str) -> tuple[int, int]:
-    """An advisory lock that only marks the session which is writing to the slot's store."""
-    family, member = lock_key(slot)
-    return family + 1, member
-
-
-def take_over(conn: Connection, slot: str, newest_epoch: int) -> int:
-    """Shut the last holder out of the store. It may have frozen half-way through a write, with its locks.
-
-    Returns the new epoch. That is above the checkpoint's `newest_epoch` too, which a failover may have lost.
-    """
-    conn.execute(
-        """SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
-           WHERE locktype = 'advisory' AND objsubid = 2 AND classid = %s AND objid = %s
-           AND datname = current_database() AND usename = current_user""",
-        _writer_key(slot),
-    )
-    query = "UPDATE relayd.slots SET epoch = greatest(epoch, %s) + 1 WHERE slot = %s RETURNING epoch"
-    return int(conn.one(query, [newest_epoch, slot])[0])
-
-
 def drop_positions(conn: Connection, slot: str) -> None:
-    """A restore or failover can bring back a letter that was discarded, after later events of its key were sent.
+    """A restore or failover can bring back a dead letter that was discarded, after later events of its key were sent.
 
     With its position, a consumer that keeps a high-water mark would take it for a repeat.
     """
@@ -115,33 +91,18 @@ class Store:
         self._slot = slot
         self._epoch = epoch
 
-    @contextmanager
-    def writing(self, conn: Connection) -> Iterator[None]:
-        with conn.transaction():
-            conn.execute("SET LOCAL lock_timeout = '5s'")
-            conn.execute("SELECT pg_advisory_xact_lock_shared(%s, %s)", _writer_key(self._slot))
-            mine = conn.execute(
-                "UPDATE relayd.slots SET revision = revision + 1 WHERE slot = %s AND epoch = %s",
-                [self._slot, self._epoch],
-            )
-            if not mine.rowcount:
-                raise Transient(Reason.DEPOSED, "Another relay has taken over the slot.")
-            yield
-
-    def write(self, conn: Connection, change: Callable[[Connection, str], T]) -> T:
-        """Make any other change to what belongs to the slot, whose name `change` is given."""
-        with self.writing(conn):
-            return change(conn, self._slot)
+    def _writing(self, conn: Connection) -> AbstractContextManager[None]:
+        return fenced(conn, self._slot, self._epoch)
 
     def reconcile(self, conn: Connection, stored: CheckpointRecord | None) -> int:
-        """Bring the store into line with what Kafka committed. Returns the last letter's id."""
-        with self.writing(conn):
+        """Bring the store into line with what Kafka committed. Returns the last dead letter's id."""
+        with self._writing(conn):
             last: int = conn.one(
                 "UPDATE relayd.slots SET last_letter = greatest(last_letter, %s) WHERE slot = %s RETURNING last_letter",
                 [stored.last_letter if stored else 0, self._slot],
             )[0]
             conn.execute("DELETE FROM relayd.dead_letters WHERE slot = %s AND id > %s", [self._slot, last])
-            for topic, ids in stored.released.items() if stored else ():
+            for topic, ids in stored.redriven.items() if stored else ():
                 conn.execute(
                     """UPDATE relayd.dead_letters SET done = done || %(topic)s::text
                        WHERE slot = %(slot)s AND id = ANY (%(ids)s) AND %(topic)s <> ALL (done)""",
@@ -159,18 +120,18 @@ class Store:
             blocked.adjust(key, topic, count, size)
         return blocked
 
-    def stage(self, conn: Connection, letters: list[DeadLetter]) -> int:
-        """Write letters as provisional, ahead of the Kafka commit that passes over their events."""
-        with self.writing(conn):
+    def stage(self, conn: Connection, letters: list[DeadLetter]) -> None:
+        """Write dead letters as provisional, ahead of the Kafka commit that moves the checkpoint past their events."""
+        with self._writing(conn):
             self._replace(conn, [letter.id for letter in letters], letters)
-        return self._replicated(conn)
+        self._replicated(conn)
 
-    def settle(
+    def commit(
         self, conn: Connection, changes: Changes, checkpoint: Checkpoint | None, *, staged: bool
     ) -> int:
         """Record what Kafka now has. Returns a log position at or past this write."""
         added = [] if staged else changes.added
-        with self.writing(conn):
+        with self._writing(conn):
             self._replace(
                 conn,
                 [*(letter.id for letter in added), *changes.rewritten],
@@ -182,29 +143,11 @@ class Store:
                     [outcome, [action for action, given in changes.outcomes.items() if given == outcome]],
                 )
             if changes.added:
-                # With the mark, a replay passes over these events: none is stored twice, or again once settled.
+                # When the stream is read again it skips these events, so none is stored a second time.
                 update_slot(conn, self._slot, last_letter=changes.added[-1].id)
                 if checkpoint:
-                    self._write_checkpoint(conn, checkpoint)
+                    write_checkpoint(conn, self._slot, checkpoint)
         return self._replicated(conn)
-
-    def save_checkpoint(self, conn: Connection, checkpoint: Checkpoint) -> None:
-        with self.writing(conn):
-            self._write_checkpoint(conn, checkpoint)
-
-    def _write_checkpoint(self, conn: Connection, checkpoint: Checkpoint) -> None:
-        """One that knows of no transaction leaves the stored one its place, in case the slot moves back."""
-        conn.execute(
-            """UPDATE relayd.slots SET mark = coalesce(
-                   CASE WHEN %(vague)s THEN mark || jsonb_build_object('progress', %(progress)s::text) END,
-                   %(mark)s::jsonb) WHERE slot = %(slot)s""",
-            {
-                "vague": not checkpoint.commit_lsn,
-                "progress": checkpoint.progress,
-                "mark": msgspec.json.encode(checkpoint).decode(),
-                "slot": self._slot,
-            },
-        )
 
     def _replace(self, conn: Connection, ids: list[int], letters: Iterable[DeadLetter]) -> None:
         conn.execute(
@@ -250,7 +193,7 @@ class Store:
     def page(
         self, conn: Connection, after: int, last: int, rejected: Collection[str], *, everything: bool
     ) -> tuple[Page, bool]:
-        """The next letters to look at, of those in `after` < id <= `last`, and whether there may be more."""
+        """The next dead letters to look at, of those in `after` < id <= `last`, and whether there may be more."""
         with conn.transaction():
             # The table can fill far faster than its statistics follow, and only the indexes keep this linear.
             conn.execute("SET LOCAL enable_sort = off; SET LOCAL enable_seqscan = off; SET LOCAL jit = off")
@@ -341,8 +284,8 @@ class Store:
         return {(key, topic): first for key, topic, first in rows}
 
     def end_pass(self, conn: Connection, routes: str) -> None:
-        """Close the requests whose letter has gone, and note which routes the letters are now filed under."""
-        with self.writing(conn):
+        """Close the requests whose dead letter has gone, and record the routes that gave the others their keys."""
+        with self._writing(conn):
             conn.execute(
                 """UPDATE relayd.dead_letter_actions a SET outcome = 'gone' WHERE slot = %s AND outcome IS NULL
                    AND NOT EXISTS (SELECT FROM relayd.dead_letters WHERE slot = a.slot AND id = a.letter)""",

@@ -1,4 +1,4 @@
-"""The producer, in each delivery mode. One is made for each session, and dropped at the first doubt."""
+"""The producer, in each delivery mode. One is made for each session, and dropped at the first error."""
 
 import time
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ _REQUIRED: dict[str, Any] = {
     "enable.idempotence": True,
     "acks": "all",
     "allow.auto.create.topics": False,
-    # The session bounds the queue itself, so that `produce` never refuses a record for want of room.
+    # The sender bounds the queue itself, so that `produce` never refuses a record for want of room.
     "queue.buffering.max.messages": 0,
     "queue.buffering.max.kbytes": 2**31 - 1,
 }
@@ -46,7 +46,6 @@ _REQUIRED: dict[str, Any] = {
 class KafkaProducer:
     """At least once."""
 
-    open = True  # whether records may be produced now
     longest_wait = 15  # milliseconds for which the loop may sleep while a checkpoint is on its way
 
     def __init__(self, settings: KafkaSettings, smallest_limit: int, address: CursorAddress) -> None:
@@ -67,7 +66,7 @@ class KafkaProducer:
         return {"enable.gapless.guarantee": True, "message.timeout.ms": 0}
 
     def poll(self) -> None:
-        """Take the records that wait in the lanes, and serve the acknowledgements that have come."""
+        """Take the records that wait in the partition queues, and serve the acknowledgements that have come."""
         self.queues.hand_over()
         self._producer.poll(0)
 
@@ -129,7 +128,7 @@ class TransactionalProducer(KafkaProducer):
         return {"transactional.id": self._address.id}
 
     def fence(self) -> None:
-        """Shut out every earlier producer, and settle its transaction. Only the slot's holder may."""
+        """Shut out every earlier producer, and end its open transaction. Only the leader may."""
         self._producer.init_transactions(self._timeout)
         self._producer.begin_transaction()
 
@@ -137,7 +136,7 @@ class TransactionalProducer(KafkaProducer):
         self.flush(0.05)
 
     def commit(self, record: CheckpointRecord, obsolete_epoch: int | None = None) -> Iterator[None]:
-        """Call with `open` False, once Kafka has acknowledged every record.
+        """Call once Kafka has acknowledged every record, and produce none until it returns.
 
         The checkpoint goes in last, so that a stray commit of this transaction can repeat events but not lose any.
         """
@@ -156,7 +155,7 @@ class TransactionalProducer(KafkaProducer):
         with suppress(KafkaException):
             self._producer.purge()
             self._producer.poll(0)
-            self._producer.abort_transaction(0.5)  # or committed readers wait for the next holder
+            self._producer.abort_transaction(0.5)  # or committed readers wait for the next leader
         super().close()
 
 

@@ -1,115 +1,102 @@
-"""Sending rows that were read from a table, while the stream is paused.
+"""The one way to Kafka and to the dead-letter store, for the stream, backfills, resends and redrives alike."""
 
-How far a job has got travels in the mark. So it is committed with the records under exactly-once, and stored
-with any dead letters, and after a crash the job carries on from there.
-"""
-
-import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
-
-from msgspec.structs import replace
 
 from relayd.core.ack_tracker import AckTracker, Batch
-from relayd.core.dispatch import CannotStore, UnknownTopics
-from relayd.core.read_pacer import ReadPacer
-from relayd.deadletters.job import RedriveJob
-from relayd.kafka.producer import KafkaProducer
+from relayd.core.checkpoint import Checkpoint
+from relayd.core.dispatch import CannotStore, Dispatcher, Lookup, NeedsLookup
+from relayd.errors import NeedsOperator
+from relayd.postgres.fencing import write_checkpoint
 from relayd.relay.committer import Committer
 from relayd.relay.database import Database
-from relayd.relay.session import MAX_PENDING
-from relayd.relay.state import RelayState
-from relayd.relay.tasks import T, Task, Worker
-from relayd.relay.topic_cache import TopicCache
-from relayd.relay.wal_consumer import WalConsumer
+from relayd.relay.job import Job, Traffic
+from relayd.relay.state import Routes
+from relayd.relay.tasks import Task, sleep
 
-CHECKPOINT = 1.0  # seconds; at least once, a crash repeats what was sent since the last one
+MAX_PENDING = 10 << 20  # bytes on their way to Kafka or the store
 
 
-class Feed:
+class Sender:
     def __init__(
         self,
-        state: RelayState,
+        dispatcher: Dispatcher,
         tracker: AckTracker,
-        producer: KafkaProducer,
-        pacer: ReadPacer,
-        topics: TopicCache,
         committer: Committer,
         database: Database,
-        redrive: RedriveJob,
-        consumer: WalConsumer,
+        routes: Routes,
+        jobs: Sequence[Job],
     ) -> None:
-        self.worker = Worker("rows", state.wakeup)
+        """`jobs` are the session's. They need the sender, so the list is filled afterwards."""
+        self.dispatcher = dispatcher
         self._tracker = tracker
-        self._kafka_producer = producer
-        self._pacer = pacer
-        self._topics = topics
         self._committer = committer
         self._database = database
-        self._redrive = redrive
-        self._consumer = consumer
-        self._saved_at = 0.0
-        self._source: Generator[Any, None, None] | None = None
+        self._jobs = jobs
+        self._lookups: dict[Lookup, Callable[[Collection[str]], Task[None]]] = {}
+        self._stuck: dict[Traffic, CannotStore] = {}
+        self.use(routes)
 
-    def begin(self) -> Task[str]:
-        """Call with the stream paused. Returns the progress that was last recorded."""
-        yield from self._committer.committed()
-        self._saved_at = time.monotonic()
-        return self._tracker.checkpoint.progress
+    def use(self, routes: Routes) -> None:
+        """Whoever sends takes the routes from here, so all switch at the same moment."""
+        self.routes, limits = routes, routes.dead_letters
+        self.dispatcher.limit_store(limits.max_count if limits.policy == "store" else 0, limits.max_bytes)
 
-    def read(self, source: Generator[T, None, None]) -> Task[T | None]:
-        """The next page, or None at the end."""
-        self._source = source
-        return (yield from self.worker.run(lambda: next(source, None)))
+    def add_lookup(self, kind: Lookup, look_up: Callable[[Collection[str]], Task[None]]) -> None:
+        self._lookups[kind] = look_up
 
-    def send(
-        self, rows: Sequence[T], send: Callable[[Batch, T], None], progress: Callable[[Sequence[T]], str]
-    ) -> Task[bool]:
-        """`progress` is told of each run of rows that is dealt with. Returns whether a checkpoint was made."""
-        while rows:
-            while not self._may_send():
-                yield
-            batch, done, obstacle, fault = self._tracker.new_batch(), 0, None, None
-            try:
-                for row in rows:
-                    send(batch, row)
-                    done += 1
-            except UnknownTopics as unknown:
-                obstacle, fault = self._topics.learn(unknown.names), self._consumer.fault
-            except CannotStore as full:
-                obstacle, fault = self._waiting_for_room(full), full
-            self._consumer.fault = fault
-            if done:
-                batch.checkpoint = replace(self._tracker.checkpoint, progress=progress(rows[:done]))
-                self._pacer.behind = True  # so that exactly-once makes long transactions
-                self._tracker.add(batch)
-            rows = rows[done:]
-            if obstacle:
-                yield from obstacle
-        if due := time.monotonic() - self._saved_at > CHECKPOINT:
-            yield from self.save_progress()
-        return due
+    def look_up(self, kind: Lookup, names: Collection[str]) -> Task[None]:
+        return self._lookups[kind](names)
 
-    def save_progress(self) -> Task[None]:
-        """Wait until all that was sent is settled, and record that."""
-        yield from self._committer.committed()
-        self._pacer.behind = False
-        yield from self._database.call(
-            partial(self._database.store.save_checkpoint, checkpoint=self._tracker.checkpoint)
-        )
-        self._saved_at = time.monotonic()
-
-    def _may_send(self) -> bool:
+    def allows(self, traffic: Traffic) -> bool:
+        """The gate."""
         return (
-            self._kafka_producer.open
+            self._committer.accepting
             and self._tracker.bytes < MAX_PENDING
-            and not (self._database.fault or self._redrive.pauses_stream)
+            and not self._database.fault
+            and not any(traffic in job.pauses for job in self._jobs)
         )
 
-    def _waiting_for_room(self, fault: CannotStore) -> Task[None]:
-        self._pacer.behind = False
-        yield from self._consumer.waiting_for_room(fault)
+    def submit(self, traffic: Traffic, fill: Callable[[Batch], None]) -> Task[None]:
+        """Once the gate is open, have `fill` put events into a batch through the dispatcher.
 
-    def close(self) -> None:
-        self.worker.close(lambda: self._source.close() if self._source else None)
+        If it raises `NeedsLookup` or `CannotStore`, the events before that one go on their way. `fill` is called again
+        after the look-up or a pause, and must then carry on from the same event.
+        """
+        while True:
+            while not self.allows(traffic):
+                yield
+            batch = self._tracker.new_batch()
+            try:
+                fill(batch)
+            except NeedsLookup as need:
+                self._tracker.add(batch)
+                yield from self.look_up(need.kind, need.names)
+            except CannotStore as fault:
+                self._tracker.add(batch)
+                self._stuck[traffic] = fault
+                yield from sleep(0.5)
+                yield from self.look_up(Lookup.TOPICS, fault.topics)
+            else:
+                self._tracker.add(batch)
+                self._stuck.pop(traffic, None)
+                return
+
+    @property
+    def fault(self) -> NeedsOperator | None:
+        """The relay is halted while there is one."""
+        return self._database.fault or next(iter(self._stuck.values()), None)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """How far everything is committed."""
+        return self._tracker.checkpoint
+
+    def flush(self) -> Task[None]:
+        """Wait until everything submitted so far is committed."""
+        return self._committer.committed()
+
+    def save_checkpoint(self) -> Task[None]:
+        """Flush, and then store the checkpoint in Postgres."""
+        yield from self.flush()
+        yield from self._database.write(partial(write_checkpoint, checkpoint=self.checkpoint))

@@ -1,196 +1,124 @@
-"""The loop: one holder, one producer, one stream, until the first doubt."""
+"""The loop: one leader, one producer and one stream, until the first error.
+
+The relay thread runs it, and only that thread touches the producer, the stream, the sender, the jobs and anything in
+core/. Delivery callbacks run on it too, inside `poll` and `flush`. It must never block for long, or Postgres drops the
+stream: a task that needs a blocking call hands it to a `Worker`. Other threads reach the loop only through
+`RelayState` and the monitor's observations. This is the only place where tasks are stepped.
+"""
 
 import select
 import time
 from dataclasses import dataclass
-from functools import partial
-
-import structlog
+from threading import Event
 
 from relayd.core.ack_tracker import AckTracker
-from relayd.core.dispatch import Dispatcher
-from relayd.core.read_pacer import ReadPacer
-from relayd.deadletters.job import RedriveJob
 from relayd.errors import Reason, Transient
 from relayd.kafka.producer import KafkaProducer, failure_of
-from relayd.postgres.schema import SlotState
 from relayd.relay.committer import Committer
-from relayd.relay.database import Database
+from relayd.relay.job import Job
 from relayd.relay.monitor import Failure, Monitor
+from relayd.relay.sender import Sender
 from relayd.relay.state import RelayState
-from relayd.relay.tasks import Job, Task, sleep
-from relayd.relay.topic_cache import TopicCache
+from relayd.relay.tasks import Task, sleep
 from relayd.relay.wal_consumer import WalConsumer
 
-log = structlog.get_logger()
-
-MAX_PENDING = 10 << 20  # bytes on their way to Kafka or the store; beyond that the stream is left unread
 TICK = 0.05
 LAST_CHECKPOINT = 3.0  # seconds that a clean stop waits for it
 
 
 @dataclass
 class Session:
-    """Without an intake it only serves releases, and ends when there are none."""
-
     state: RelayState
     monitor: Monitor
-    slot_state: SlotState
-    leader_pid: int
+    leader: tuple[int, int]  # the process id of the slot lock's connection, and the epoch
     producer: KafkaProducer
     tracker: AckTracker
-    dispatcher: Dispatcher
-    pacer: ReadPacer
-    topics: TopicCache
-    database: Database
     committer: Committer
-    redrive: RedriveJob
-    consumer: WalConsumer | None
-    jobs: list[Job]  # the releaser is one
+    sender: Sender
+    jobs: list[Job]
+    consumer: WalConsumer | None  # without one, the session ends as soon as no job is busy
+    restart: Event  # set to have the session drain and end, so that a new one starts
     oneshot: bool
 
     def run(self) -> None:
-        """Returns after a clean stop, with everything confirmed; raises at the first doubt."""
+        """Returns after a clean stop, with everything confirmed. Raises at the first error."""
         self._started_at = self._observed_at = self._progress_at = time.monotonic()
-        self.monitor.poke()
-        self._progress = (0, 0)
-        self._draining = self.state.renew = False
+        self._progress, self._draining = (0, 0), False
         self._wakeup, self._wakeup_or_stream = select.poll(), select.poll()
         for poller in (self._wakeup, self._wakeup_or_stream):
             poller.register(self.state.wakeup.fd, select.POLLIN)
         if self.consumer:
-            self._wakeup_or_stream.register(self.consumer.stream.socket, select.POLLIN)
-        tracer = self.committer.tracer = self.state.tracer
-        self.dispatcher.tracing = tracer is not None
-        self._tasks = [
-            self.topics.upkeep(),
-            self.topics.pause_on_request(),
-            *(job.run() for job in self.jobs),
-        ]
-        self._committing = self.committer.run()
-        self._loop(self._lifetime())
+            self._wakeup_or_stream.register(self.consumer.socket, select.POLLIN)
+        self.monitor.poke()
+        self._loop()
         if self.consumer:
             self.consumer.finish()
-        if tracer:
-            tracer.flush()
+        if self.state.tracer:
+            self.state.tracer.flush()
 
-    def _loop(self, lifetime: Task[None]) -> None:
-        consumer, tracker = self.consumer, self.tracker
+    def _loop(self) -> None:
+        consuming, committing = self.consumer and self.consumer.run(), self.committer.run(self._in_backlog)
+        jobs, lifetime, tracker = [job.run() for job in self.jobs], self._lifetime(), self.tracker
         tick_at, woken = 0.0, True
         while True:
             now = time.monotonic()
             if woken or now >= tick_at:
                 tick_at = now + TICK
-                self._tick(now)
+                self._check(now)
+                for job in () if self._draining else jobs:
+                    next(job)
+                self._report(now)
                 if next(lifetime, "ended"):
                     return
-            if consumer and self._may_read():
-                consumer.take()
-            elif consumer:
-                consumer.heard_at = now  # silence counts only while listening
+            if consuming and not self._draining:
+                next(consuming)
             self.producer.poll()
-            self._collect()
-            woken = self._wait() or self._busy()
+            tracker.collect()
+            next(committing)
+            woken = self._wait(committing) or self._busy()
             if tracker.failures:
                 raise failure_of(*tracker.failures[0])
 
     def _busy(self) -> bool:
-        return self._draining or any(job.busy for job in self.jobs)
+        submitting = bool(self.consumer and self.consumer.submitting and not self.sender.fault)
+        return self._draining or submitting or any(job.busy for job in self.jobs)
 
-    def _may_read(self) -> bool:
-        return (
-            self.consumer is not None
-            and self.consumer.obstacle is None
-            and self.tracker.bytes < MAX_PENDING
-            and self.producer.open
-            and not (self._draining or self.database.fault)
-            and not any(job.pauses_stream for job in self.jobs)
-        )
+    def _in_backlog(self) -> bool:
+        return bool(self.consumer and self.consumer.pacer.behind) or any(job.busy for job in self.jobs)
 
-    def _collect(self) -> None:
-        self.tracker.collect()
-        next(self._committing)
-
-    def _wait(self) -> bool:
-        """Wait for whatever comes next. True if the bell rang."""
-        reading = self._may_read()
-        if reading and self.consumer and self.consumer.has_frames:
+    def _wait(self, committing: Task[None]) -> bool:
+        """Wait for whatever comes next. True if another thread woke the loop."""
+        consumer = self.consumer if self.consumer and self.consumer.listening and not self._draining else None
+        if consumer and consumer.in_burst:
             return False
-        if reading and self.pacer.behind:
-            time.sleep(self.pacer.pause(time.monotonic()))
+        if consumer and consumer.pacer.behind:
+            time.sleep(consumer.pacer.pause(time.monotonic()))
             return False
         if self.tracker.sent:
-            # The producer has nothing to wait on together with the socket. So wait on it alone, briefly: it
-            # returns as soon as all is acknowledged, and a longer wait is only for a broker that is away.
+            # The producer has no file descriptor to poll beside the socket, so wait on it alone, for 1 ms. It
+            # returns as soon as all is acknowledged. The wait grows only while the broker is silent.
             self.producer.flush(min(max((time.monotonic() - self._progress_at - 2 * TICK) / 10, 0.001), TICK))
-            self._collect()
-            timeout = 0.0
+            self.tracker.collect()
+            next(committing)
+            milliseconds = 0
         else:
-            timeout = 2 if self._busy() else 250
+            milliseconds = 2 if self._busy() else 250
             if self.committer.committing_since:
-                timeout = min(timeout, self.producer.longest_wait)
-        ready = (self._wakeup_or_stream if reading else self._wakeup).poll(timeout)
-        if any(fd == self.state.wakeup.fd for fd, _ in ready):
+                milliseconds = min(milliseconds, self.producer.longest_wait)
+        ready = (self._wakeup_or_stream if consumer else self._wakeup).poll(milliseconds)
+        if woken := any(fd == self.state.wakeup.fd for fd, _ in ready):
             self.state.wakeup.clear()
-            return True
-        return False
+        return woken
 
-    def _tick(self, now: float) -> None:
-        state, consumer = self.state, self.consumer
-        timeout = state.settings.postgres.sender_timeout
-        if state.turned_at and now - state.turned_at > timeout:
+    def _check(self, now: float) -> None:
+        """Raises unless this is still the leader, and both servers are answering."""
+        paused = self.state.note_turn(now)
+        if paused > self.state.settings.postgres.sender_timeout:
             raise Transient(
-                Reason.PAUSED,
-                f"relayd did not run for {now - state.turned_at:.0f} s, so the slot may be another's.",
+                Reason.PAUSED, f"relayd did not run for {paused:.0f} s, so the slot may be another's."
             )
-        state.turned_at = now
-        self._observe()
-        self._watch_kafka(now)
-        for task in self._tasks:
-            next(task)
-        if consumer:
-            consumer.clear_obstacle()
-            consumer.report(now)
-            state.confirmed_lsn = self.tracker.confirmed_lsn
-            fault = self.database.fault or consumer.fault
-            if fault or now - self._started_at > 1:  # what halted the last session may be just ahead
-                state.halt(fault)
-            self._export(consumer)
-
-    def _observe(self) -> None:
-        latest = self.monitor.latest
-        if latest.started_at <= self._observed_at:
-            return
-        self._observed_at = latest.started_at
-        if isinstance(latest, Failure):
-            raise latest.fault  # leaving at once is also what lets Postgres shut down
-        # A stand-in reads no stream, and may be there to send those very rows.
-        if (
-            self.consumer
-            and latest.fault
-            and not (self.oneshot and latest.fault.reason == Reason.UNSTREAMED_ROWS)
-        ):
-            raise latest.fault
-        slot_state = latest.slot_state
-        if (
-            latest.catalog.server.leader_pid != self.leader_pid
-            or not slot_state
-            or slot_state.epoch != self.slot_state.epoch
-        ):
-            raise Transient(Reason.DEPOSED, "This relay no longer holds the slot on the primary.")
-        self.redrive.wanted |= latest.letters_due and not self.redrive.busy
-        self.committer.observed(slot_state.revision)
-        self.topics.follow(slot_state.open_repartition)
-        if self.consumer:
-            if not latest.partitions_changed:
-                self.consumer.validate(latest)
-            self.state.metrics.active = True
-            self.state.become("streaming")
-            publication = latest.catalog.publication
-            # It has a new owner. The next session records that, so that it hides no later change.
-            self.state.renew |= publication is not None and publication.xmin != slot_state.publication_xmin
-
-    def _watch_kafka(self, now: float) -> None:
+        if self.monitor.latest.started_at > self._observed_at:
+            self._observe()
         sent, limit = self.tracker.sent, self.state.settings.kafka.stall_timeout
         progress = (self.tracker.added - len(sent), sent[0].acked if sent else -1)
         if not sent or progress != self._progress:
@@ -199,31 +127,53 @@ class Session:
             why = self.producer.diagnostics.explanation()
             raise Transient(Reason.KAFKA_STALLED, f"Kafka has acknowledged nothing for {limit:g} s.{why}")
 
-    def _export(self, consumer: WalConsumer) -> None:
-        metrics, batches = self.state.metrics, self.tracker.uncommitted()
-        metrics.pending = sum(len(batch.topics) for batch in batches)
+    def _observe(self) -> None:
+        latest = self.monitor.latest
+        self._observed_at = latest.started_at
+        if isinstance(latest, Failure):
+            raise latest.fault  # leaving at once is also what lets Postgres shut down
+        if self.consumer and (fault := latest.fault_for(oneshot=self.oneshot)):
+            raise fault
+        slot_state, catalog = latest.slot_state, latest.catalog
+        if not slot_state or (catalog.server.leader_pid, slot_state.epoch) != self.leader:
+            raise Transient(Reason.DEPOSED, "This relay no longer holds the slot on the primary.")
+        self.committer.observed(slot_state.revision)
+        for job in self.jobs:
+            job.observe(latest)
+        if self.consumer:
+            if not latest.partitions_changed:
+                self.consumer.validate(catalog)
+            self.state.become("streaming")
+            # The publication has a new owner. The next session records that, so that it hides no later change.
+            if catalog.publication and catalog.publication.xmin != slot_state.publication_xmin:
+                self.restart.set()
+
+    def _report(self, now: float) -> None:
+        if not self.consumer:
+            return
+        self.consumer.report(now)
+        fault, batches = self.sender.fault, self.tracker.uncommitted()
+        if fault or now - self._started_at > 1:  # what halted the last session may be just ahead
+            self.state.halt(fault)
         oldest = (batch.commit_times[0] for batch in batches if batch.commit_times)
-        metrics.oldest_unacked_at = next(oldest, consumer.waiting_since)
-        metrics.ignored_messages += consumer.reader.ignored_messages
-        consumer.reader.ignored_messages = 0
+        pending = sum(len(batch.topics) for batch in batches)
+        self.state.note_progress(
+            self.tracker.confirmed_lsn, pending, next(oldest, self.consumer.open_commit_time)
+        )
 
     def _lifetime(self) -> Task[None]:
-        while not (self.state.stopping.is_set() or self.state.renew):
-            if not self.consumer and not (self.redrive.busy or self.redrive.wanted):
+        while not (self.state.stopping.is_set() or self.restart.is_set()):
+            if not (self.consumer or self._busy()):
                 return
             yield
         self._draining = True
-        self._tasks.clear()
-        yield from self.committer.committed()
         if not self.consumer:
+            yield from self.sender.flush()
             return
-        # The slot counts whole transactions. With the mark, stopping inside one repeats nothing either.
-        yield from self.database.call(
-            partial(self.database.store.save_checkpoint, checkpoint=self.tracker.checkpoint)
-        )
+        yield from self.sender.save_checkpoint()
         saved_at = time.monotonic()
         self.monitor.poke()
-        while self._observed_at < saved_at:
+        while self._observed_at < saved_at:  # so that everything can be confirmed
             yield
         for _ in zip(self.committer.checkpointed(), sleep(LAST_CHECKPOINT), strict=False):
             yield

@@ -1,17 +1,20 @@
-"""The session's side of the stream: taking frames in, and telling Postgres how far it has got."""
+"""The session's side of the replication stream: frames in, and status updates out."""
 
 import time
+from collections.abc import Collection
 
-from relayd.core.ack_tracker import AckTracker
-from relayd.core.dispatch import CannotStore, UnknownTopics
+from relayd.core.ack_tracker import AckTracker, Batch
+from relayd.core.dispatch import Lookup
 from relayd.core.pgoutput import unix_time
 from relayd.core.read_pacer import ReadPacer
-from relayd.core.stream_reader import StreamReader, UnvalidatedTable
+from relayd.core.stream_reader import StreamReader
 from relayd.errors import Reason, Transient
+from relayd.postgres.catalog import Catalog
 from relayd.postgres.replication import Stream
-from relayd.relay.monitor import Monitor, Observation
-from relayd.relay.tasks import Task, sleep
-from relayd.relay.topic_cache import TopicCache
+from relayd.relay.job import Traffic
+from relayd.relay.monitor import Monitor
+from relayd.relay.sender import Sender
+from relayd.relay.tasks import Task
 
 CHUNK = 96 << 10  # bytes of frames for each turn of the loop
 
@@ -22,111 +25,91 @@ class WalConsumer:
         stream: Stream,
         reader: StreamReader,
         tracker: AckTracker,
-        pacer: ReadPacer,
-        topics: TopicCache,
+        sender: Sender,
         monitor: Monitor,
         silence_limit: float,
     ) -> None:
-        self.stream = stream
-        self.reader = reader
-        self.fault: CannotStore | None = None  # the session halts while there is one
-        self.obstacle: Task[None] | None = None  # to be waited out before the next frame
-        self.heard_at = time.monotonic()
+        self.socket = stream.socket
+        self.pacer = ReadPacer()
+        self.submitting = False  # frames have been read, and wait in the sender
+        self.in_burst = False  # libpq's buffer may have more frames
+        self._stream = stream
+        self._reader = reader
         self._tracker = tracker
-        self._pacer = pacer
-        self._topics = topics
+        self._sender = sender
         self._monitor = monitor
         self._silence_limit = silence_limit
-        self._in_burst = False
         self._standby_lsn = 0
-        self._reported_at = 0.0
-        self._reported_lsn = 0
-        self._report_interval = min(silence_limit / 4, 1)
+        self._heard_at = time.monotonic()
+        self._reported_at, self._reported_lsn, self._replies = 0.0, 0, 0
+        sender.add_lookup(Lookup.CATALOG, self._await_validation)
 
     @property
-    def has_frames(self) -> bool:
-        return bool(self.reader.frames) or self._in_burst
+    def listening(self) -> bool:
+        return not self.submitting and self._sender.allows(Traffic.STREAM)
 
-    def _fetch(self) -> None:
-        now = time.monotonic()
-        if not self._in_burst:
-            self._pacer.begin_burst(now)
-        self.reader.frames, size = self.stream.read(CHUNK)
-        self._in_burst = size >= CHUNK
-        if size:
-            self.heard_at = now
-            self._pacer.took(self.reader.frames, size)
-        elif now - self.heard_at > self._silence_limit:
-            raise Transient(
-                Reason.POSTGRES_STALLED,
-                f"The stream is connected, but has been silent for {self._silence_limit:g} s.",
-            )
-
-    def take(self) -> None:
-        """Deal with one chunk of frames, if there is any."""
-        if not self.reader.frames:
-            self._fetch()
-        if self.reader.frames:
-            self._read()
-        if not self.has_frames:
-            self._pacer.end_burst(self.reader.commit_time)
-
-    def _read(self) -> None:
-        reader = self.reader
-        batch = self._tracker.new_batch()
-        try:
-            reader.read(batch)
-            self.fault = None
-        except UnknownTopics as unknown:
-            self.obstacle = self._topics.learn(unknown.names)
-        except UnvalidatedTable:
-            self.obstacle = self._validation()
-        except CannotStore as fault:
-            self.fault, self.obstacle = fault, self.waiting_for_room(fault)
-        if batch.topics or batch.changes or batch.dropped or batch.lsn > self._tracker.added_lsn:
-            self._tracker.add(batch)
-        self.clear_obstacle()
-
-    def clear_obstacle(self) -> None:
-        if self.obstacle and next(self.obstacle, "ended"):
-            self.obstacle = None
-
-    def _validation(self) -> Task[None]:
-        self._monitor.poke()
-        validated = self.reader.validated_lsn
-        while self.reader.validated_lsn == validated:
+    def run(self) -> Task[None]:
+        """Each step takes one chunk of frames, if there is any."""
+        while True:
+            if not self.listening:
+                self._heard_at = time.monotonic()  # silence counts only while listening
+            else:
+                if self._fetch():
+                    self.submitting = True
+                    yield from self._sender.submit(Traffic.STREAM, self._fill)
+                    self.submitting, self._heard_at = False, time.monotonic()
+                if not self.in_burst:
+                    self.pacer.end_burst(self._reader.commit_time)
             yield
 
-    def waiting_for_room(self, fault: CannotStore) -> Task[None]:
-        yield from sleep(0.5)
-        yield from self._topics.learn(fault.topics)
+    def _fetch(self) -> bool:
+        now = time.monotonic()
+        if not self.in_burst:
+            self.pacer.begin_burst(now)
+        frames, size = self._stream.read(CHUNK)
+        self.in_burst = size >= CHUNK
+        if size:
+            self.pacer.took(frames, size)
+            self._reader.feed(frames)
+        elif now - self._heard_at > self._silence_limit:
+            found = f"The stream is connected, but has been silent for {self._silence_limit:g} s."
+            raise Transient(Reason.POSTGRES_STALLED, found)
+        return size > 0
 
-    def validate(self, observation: Observation) -> None:
-        """The catalog was intact, and this session the holder, at this observation."""
-        catalog = observation.catalog
-        self.reader.validated_lsn = catalog.server.flushed_lsn
-        self.reader.catalog = {table.oid: table.columns for table in catalog.tables.values() if table}
+    def _fill(self, batch: Batch) -> None:
+        self._reader.use(self._sender.routes.routers)
+        self._reader.read(batch)
+
+    def _await_validation(self, _: Collection[str]) -> Task[None]:
+        self._monitor.poke()
+        validated = self._reader.validated_lsn
+        while self._reader.validated_lsn == validated:
+            yield
+
+    def validate(self, catalog: Catalog) -> None:
+        """The catalog showed no drift, and that this session is the leader."""
+        tables = {table.oid: table.columns for table in catalog.tables.values() if table}
+        self._reader.validate(catalog.server.flushed_lsn, tables)
         self._standby_lsn = catalog.server.standby_lsn
 
     @property
-    def waiting_since(self) -> float | None:
-        """The commit time of an event that has been received, but not yet dealt with."""
-        reader = self.reader
-        return unix_time(reader.commit_time) if reader.in_transaction else None
+    def open_commit_time(self) -> float | None:
+        """That of the transaction which is only partly read."""
+        return unix_time(self._reader.commit_time) if self._reader.in_transaction else None
 
     def report(self, now: float) -> None:
-        """Goes on while nothing is read, so that the server keeps the connection."""
-        reader = self.reader
+        """This goes on while nothing is read, so that the server keeps the connection."""
+        reader, waited = self._reader, now - self._reported_at
         confirmed = self._tracker.confirm(reader.validated_lsn, self._standby_lsn)
-        waited = now - self._reported_at
-        if waited > self._report_interval or (
-            waited > 0.05 and (reader.reply_wanted or confirmed > self._reported_lsn)
+        overdue = waited > min(self._silence_limit / 4, 1)
+        if overdue or (
+            waited > 0.05 and (reader.replies_wanted > self._replies or confirmed > self._reported_lsn)
         ):
             # Asking for a reply brings the position of a quiet stream, and shows that the server lives.
-            self.stream.report(reader.received_lsn, confirmed, reply=waited > self._report_interval)
-            self._reported_at, self._reported_lsn, reader.reply_wanted = now, confirmed, False
+            self._stream.report(reader.received_lsn, confirmed, reply=overdue)
+            self._reported_at, self._reported_lsn, self._replies = now, confirmed, reader.replies_wanted
 
     def finish(self) -> None:
         self._reported_at = 0
         self.report(time.monotonic())
-        self.stream.finish(1)
+        self._stream.finish(1)

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from relayd.core.checkpoint import CheckpointRecord
 from relayd.core.lsn import format_lsn
-from relayd.deadletters.store import Store, drop_positions, take_over
+from relayd.deadletters.store import Store, drop_positions
 from relayd.errors import CommandError, Effect, NeedsOperator, Reason
 from relayd.kafka import consumer
 from relayd.kafka.admin import LARGEST_REQUEST, Cluster
@@ -26,6 +26,7 @@ from relayd.mapping import type_oids
 from relayd.postgres import drift, mapping_versions, migrations, partitions, provision, skipped_rows
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, connect
+from relayd.postgres.fencing import take_over
 from relayd.postgres.rows import Ordered, connect_for_reading, quoted
 from relayd.postgres.schema import (
     OutboxState,

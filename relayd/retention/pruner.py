@@ -1,4 +1,4 @@
-"""When to prune: on a thread of its own, and only while this relay streams with nothing amiss."""
+"""When to prune: on a thread of its own, and only while this relay streams and is not halted."""
 
 import time
 from contextlib import closing
@@ -14,6 +14,7 @@ from relayd.postgres.schema import SlotState, read_slot_state
 from relayd.relay.library_errors import fault_of
 from relayd.relay.monitor import Monitor, Observation
 from relayd.relay.state import RelayState
+from relayd.relay.tasks import Periodic
 from relayd.retention.sweep import Interrupted, Sweep, paused_by
 
 log = structlog.get_logger()
@@ -25,19 +26,19 @@ AFTER_FAILURE = 30.0
 LONGEST_WAIT = 3600.0  # for one statement; a search may read the whole table
 
 
-class Pruner:
+class Pruner(Periodic):
     def __init__(self, state: RelayState, monitor: Monitor) -> None:
+        super().__init__()
         self._state = state
         self._monitor = monitor
         self._due: dict[str, float] = {}
 
-    def run(self) -> None:
-        while True:
-            time.sleep(TICK)
-            for name in self._state.settings.outboxes:
-                if time.monotonic() >= self._due.get(name, 0):
-                    pause = self._attempt(name)
-                    self._due[name] = time.monotonic() + pause
+    def step(self) -> float:
+        for name in self._state.settings.outboxes:
+            if time.monotonic() >= self._due.get(name, 0):
+                pause = self._attempt(name)
+                self._due[name] = time.monotonic() + pause
+        return TICK
 
     def _attempt(self, name: str) -> float:
         """Returns the time until the next. A failure leaves rows behind and loses nothing, so it halts nothing."""
@@ -75,7 +76,7 @@ class Pruner:
 
     def _streaming(self) -> bool:
         state = self._state
-        return state.metrics.active and not (state.metrics.halted or state.stopping.is_set())
+        return state.active and not (state.halted or state.stopping.is_set())
 
     def _allowed(self, began: SlotState, name: str, retention: object, conn: Connection) -> bool:
         """Whether the session and the setting under which a sweep began are still in force."""

@@ -5,10 +5,12 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
+from typing import Protocol
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from relayd.core.ack_tracker import Batch
 from relayd.errors import Effect, Reason
 
 VERSION = version("relayd")
@@ -48,18 +50,27 @@ OTHER_TOPICS = "(other)"  # no topic can have this name
 ERROR_KINDS = ("halt", *(reason for reason in Reason if reason.effect is Effect.RETRY))
 
 
+class RelayStatus(Protocol):
+    """What the gauges show of the relay's state. Nothing reads a metric to decide anything."""
+
+    @property
+    def active(self) -> bool: ...
+    @property
+    def halted(self) -> Reason | None: ...
+
+    postgres_up: bool
+    kafka_up: bool
+    pending: int
+    oldest_unacked_at: float | None
+
+
 class Metrics(Collector):
-    def __init__(self) -> None:
-        self.active = False
-        self.halted: str | None = None
-        self.postgres_up = False
-        self.kafka_up = False
+    def __init__(self, relay: RelayStatus) -> None:
+        self._relay = relay
         self.published: Counter[str] = Counter()
         self.dropped = 0
         self.ignored_messages = 0
         self.errors = Counter(dict.fromkeys(ERROR_KINDS, 0))
-        self.pending = 0
-        self.oldest_unacked_at: float | None = None
         self.slot_lag: int | None = None
         self.slot_retained: int | None = None
         self.slot_safe_bytes: int | None = None
@@ -75,8 +86,10 @@ class Metrics(Collector):
         self._latency_counts = [0] * (len(LATENCY_BUCKETS) + 1)
         self._latency_sum = 0.0
 
-    def count_published(self, topics: list[str], commit_times: list[float]) -> None:
-        published = self.published
+    def count_batch(self, batch: Batch) -> None:
+        self.dropped += batch.dropped
+        self.ignored_messages += batch.ignored_messages
+        published, topics, commit_times = self.published, batch.topics, batch.commit_times
         only_one = topics and topics.count(topics[0]) == len(topics)  # far quicker than counting each
         for topic, count in [(topics[0], len(topics))] if only_one else Counter(topics).items():
             label = topic if topic in published or len(published) < MAX_TOPIC_LABELS else OTHER_TOPICS
@@ -95,17 +108,17 @@ class Metrics(Collector):
         self._latency_counts[-1] += end
 
     def collect(self) -> Iterator[Metric]:
-        now = time.time()
+        now, relay = time.time(), self._relay
 
         def age(since: float | None) -> float:
             return 0 if since is None else max(now - since, 0)
 
         gauges = {
-            "active": self.active,
-            "postgres_up": self.postgres_up,
-            "kafka_up": self.kafka_up,
-            "events_pending": self.pending,
-            "oldest_unacked_age_seconds": age(self.oldest_unacked_at),
+            "active": relay.active,
+            "postgres_up": relay.postgres_up,
+            "kafka_up": relay.kafka_up,
+            "events_pending": relay.pending,
+            "oldest_unacked_age_seconds": age(relay.oldest_unacked_at),
             "slot_lag_bytes": self.slot_lag,
             "slot_retained_bytes": self.slot_retained,
             "slot_safe_bytes": self.slot_safe_bytes,
@@ -129,7 +142,7 @@ class Metrics(Collector):
         most_unused = Counter(self.unused_partitions).most_common(MAX_TOPIC_LABELS)
         for kind, name, label, values in (
             (GaugeMetricFamily, "build_info", "version", {VERSION: 1}),
-            (GaugeMetricFamily, "halted", "reason", {self.halted: 1} if self.halted else {"none": 0}),
+            (GaugeMetricFamily, "halted", "reason", {halted: 1} if (halted := relay.halted) else {"none": 0}),
             (GaugeMetricFamily, "dead_letters", "cause", {"held": 0, **self.dead_letters}),
             (GaugeMetricFamily, "unused_partitions", "topic", dict(most_unused)),
             (CounterMetricFamily, "events_published", "topic", dict(self.published)),

@@ -90,9 +90,9 @@ def wire(
 ):
     resume = resume or Checkpoint(history.timeline, confirmed)
     dispatcher = Dispatcher(PartitionQueues(produce, partition_of), blocked or BlockedKeys(), last_letter)
-    dispatcher.max_count = dispatcher.max_bytes = 10**9
+    dispatcher.limit_store(10**9, 10**9)
     tables, prefixes = {TABLE: Origin("default")}, {b"outbox": "default"}
     reader = StreamReader(dispatcher, tables, prefixes, GENERATION, history, resume, confirmed)
-    reader.validated_lsn = END_OF_LOG
+    reader.validate(END_OF_LOG, {})
     reader.use(ROUTERS)
     return reader, dispatcher, AckTracker(confirmed, resume, store_lsn)

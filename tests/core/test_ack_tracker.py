@@ -11,8 +11,8 @@ def pass_through(tracker, lsn, store_lsn=0):
     tracker.add(batch)
     tracker.collect()
     tracker.start_commit()
-    tracker.settle(store_lsn)
-    tracker.checkpointed = Checkpoint(1, lsn)
+    tracker.finish_commit(store_lsn)
+    tracker.note_checkpoint(Checkpoint(1, lsn))
 
 
 def test_the_slot_waits_for_the_catalog_to_be_seen_and_never_goes_back():
@@ -39,7 +39,7 @@ def test_the_slot_stays_before_the_dead_letters_of_an_earlier_session_until_the_
 def test_the_slot_never_passes_the_checkpoint():
     tracker = AckTracker(10, Checkpoint(1, 10))
     pass_through(tracker, 50)
-    tracker.checkpointed = Checkpoint(1, 30)
+    tracker.note_checkpoint(Checkpoint(1, 30))
     assert tracker.confirm(999, 999) == 30
 
 
@@ -49,5 +49,6 @@ def test_success_without_an_offset_is_a_failure():
     batch.topics, batch.lsn = ["a"], 20
     tracker.add(batch)
     batch.on_delivery(None, Report("a", None))
-    assert not tracker.collect()
+    tracker.collect()
+    assert tracker.acked is None
     assert tracker.failures == [("a", None)]

@@ -1,4 +1,4 @@
-"""Decoding frames, and resuming from a mark."""
+"""Decoding frames, and resuming from a checkpoint."""
 
 from contextlib import suppress
 
@@ -7,11 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from relayd.core.checkpoint import Checkpoint, Forked, resume_from
-from relayd.core.dispatch import CannotStore, UnknownTopics
+from relayd.core.dispatch import CannotStore, NeedsLookup
 from relayd.core.lsn import TimelineHistory, format_lsn, parse_lsn
 from relayd.core.partition_queues import Topic, TopicInfo
 from relayd.core.pgoutput import MalformedFrame, parse_row
-from relayd.core.stream_reader import UnvalidatedTable
 from tests.core import frames
 from tests.core.frames import begin, commit, insert, keepalive, message, relation
 
@@ -30,7 +29,7 @@ class Bench:
         )
         topic = dispatcher.topics["a",] = Topic("a", TopicInfo(1, 1000))
         topic.established = [True]
-        self.queues = dispatcher.queues
+        self.queues, self.blocked = dispatcher.queues, dispatcher.blocked
 
     def read(self, *sequence):
         self.reader.frames += sequence
@@ -64,6 +63,28 @@ def test_columns_are_found_wherever_they_are(columns, values):
 
 
 @SEEDED
+@given(
+    key=st.none() | st.binary(max_size=20),
+    payload=st.none() | st.binary(max_size=20) | st.just(bytes(2000)),
+    kind=st.sampled_from([b"plain", b"drop", b"no route"]),
+    blocked=st.booleans(),
+)
+def test_the_hot_loop_does_what_the_dispatcher_does(key, payload, kind, blocked):
+    outcomes = []
+    for start_lsn in (0, 11):  # the second keeps the event off the fast path
+        bench = Bench()
+        bench.reader._slow_until = start_lsn
+        if blocked:
+            bench.blocked.adjust(key, "a", 1, 1)
+        batch = bench.read(relation(), begin(10, time=5), insert(b"1", b"a", key, kind, payload))
+        sent = [(*record[:4], *record[5:]) for record in bench.sent]
+        outcomes.append(
+            (sent, batch.topics, batch.bytes, batch.dropped, batch.changes, len(batch.commit_times))
+        )
+    assert outcomes[0] == outcomes[1]
+
+
+@SEEDED
 @given(st.data())
 def test_a_damaged_frame_is_read_or_gives_the_one_error(data):
     stream = [
@@ -82,7 +103,7 @@ def test_a_damaged_frame_is_read_or_gives_the_one_error(data):
 
     error = ""
     try:
-        with suppress(UnknownTopics, CannotStore):
+        with suppress(NeedsLookup, CannotStore):
             Bench().read(*stream)
     except MalformedFrame as fault:
         error = str(fault)
@@ -127,14 +148,16 @@ def test_ordinals_count_events_that_are_not_relayed_but_no_other_frames():
     bench = Bench(history=PROMOTED)
     foreign = [relation(["x"], oid=99), insert(b"x", oid=99), message(b"other", b"")]
     no_events = [message(b"outbox", AS_MESSAGE, transactional=False), frames.data(b"D"), keepalive(5)]
-    bench.read(begin(99), relation(), insert(*ROW), *foreign, *no_events, message(b"outbox", AS_MESSAGE))
+    batch = bench.read(
+        begin(99), relation(), insert(*ROW), *foreign, *no_events, message(b"outbox", AS_MESSAGE)
+    )
     bench.read(commit(99, 100), begin(100), insert(*ROW))
 
     assert bench.headers("relayd-position") == [
         f"{frames.GENERATION}-{timeline:08X}-{lsn:016X}-{ordinal:016X}"
         for timeline, lsn, ordinal in [(1, 99, 0), (1, 99, 3), (2, 100, 0)]
     ]
-    assert bench.reader.ignored_messages == 1
+    assert batch.ignored_messages == 1
 
 
 def test_a_keepalive_inside_a_transaction_is_no_progress():
@@ -146,7 +169,7 @@ def test_a_keepalive_inside_a_transaction_is_no_progress():
 def test_a_table_described_again_waits_for_the_catalog_to_be_seen():
     bench = Bench()
     bench.reader.validated_lsn = 10
-    with pytest.raises(UnvalidatedTable):
+    with pytest.raises(NeedsLookup):
         bench.read(begin(10), relation(), insert(*ROW))
     assert not bench.sent
 
@@ -158,7 +181,7 @@ def test_a_table_described_again_waits_for_the_catalog_to_be_seen():
 MARK = Checkpoint(timeline=1, lsn=60, commit_lsn=30, commit_time=5, xid=7, events=1)
 
 
-def test_nothing_is_confirmed_until_the_marked_transaction_has_come_again():
+def test_nothing_is_confirmed_until_the_checkpoints_transaction_has_come_again():
     bench = Bench(resume=MARK)
     assert bench.read(relation(), begin(10), insert(*ROW), commit(10, 20), keepalive(30)).lsn == 0
     assert bench.read(begin(30, time=5), insert(*ROW), insert(b"2", *ROW[1:]), commit(30, 40)).lsn == 40

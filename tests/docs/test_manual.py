@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -21,9 +22,11 @@ def table_after(page, start):
 
 
 def test_every_metric_is_listed_with_its_type_and_labels():
-    metrics = Metrics()
+    metrics = Metrics(
+        SimpleNamespace(active=1, halted=None, postgres_up=1, kafka_up=1, pending=1, oldest_unacked_at=1)
+    )
     vars(metrics).update({name: 1 for name, value in vars(metrics).items() if value is None})
-    metrics.count_published(["topic"], [])
+    metrics.published["topic"] = 1
     metrics.unused_partitions = {"topic": 1}
     exported = {
         (
@@ -64,7 +67,7 @@ def test_every_reason_is_listed_under_its_effect_with_its_fix(effect, page, star
 def test_every_reason_is_raised_as_its_effect_says():
     """Over every module of the package, wherever it is."""
     classes = {"Transient": {Effect.RETRY}, "NeedsOperator": {Effect.HALT, Effect.RECOVER}}
-    classes |= dict.fromkeys(["Refusal", "Unroutable"], frozenset({Effect.HOLD_KEY, Effect.HOLD_TOPIC}))
+    classes |= dict.fromkeys(["Rejection", "Unroutable"], frozenset({Effect.HOLD_KEY, Effect.HOLD_TOPIC}))
     source = "".join(path.read_text() for path in (ROOT / "relayd").rglob("*.py"))
     assert set(re.findall(r"Reason\.([A-Z_]+)", source)) == set(Reason.__members__)
     raised = re.findall(rf"({'|'.join(classes)})\(\s*Reason\.(\w+)", source)

@@ -26,7 +26,7 @@ class Kafka:
     def connect(self):
         """A new producer. The last one's open transaction is aborted."""
         self.queues, self.known, self.uncommitted = defaultdict(deque), set(), []
-        self.open, self.committing = True, False
+        self.committing = False
 
     def produce(self, topic, value, key, partition, callback, _, timestamp, headers):
         assert not self.committing, "librdkafka refuses a record during a commit"
@@ -81,7 +81,7 @@ class Store:
     def stage(self, conn, letters):
         self._write({letter.id: letter for letter in letters})
 
-    def settle(self, conn, changes, checkpoint, *, staged):
+    def commit(self, conn, changes, checkpoint, *, staged):
         for letter in changes.added:
             assert letter.event_id not in self.ever_stored, "a dead letter was doubled, or came back"
             self.ever_stored.add(letter.event_id)
@@ -92,7 +92,7 @@ class Store:
     def reconcile(self, committed):
         self.last_letter = max(self.last_letter, committed.last_letter if committed else 0)
         self._write({number: None for number in self.letters if number > self.last_letter})
-        for topic, numbers in committed.released.items() if committed else ():
+        for topic, numbers in committed.redriven.items() if committed else ():
             for letter in filter(None, map(self.letters.get, numbers)):
                 letter.done += [topic] * (topic not in letter.done)
         blocked = BlockedKeys()
@@ -123,11 +123,11 @@ class Store:
 class Database:
     fault = None
 
-    def __init__(self, store):
-        self.store = store
+    def __init__(self, rng):
+        self.rng = rng
 
     def call(self, use):
-        yield from delay(self.store.rng)
+        yield from delay(self.rng)
         result = use(None)
-        yield from delay(self.store.rng)
+        yield from delay(self.rng)
         return result

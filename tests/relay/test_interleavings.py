@@ -1,4 +1,4 @@
-"""The real stream reader, committer and redrive job, through seeded interleavings of their steps and of crashes."""
+"""The real stream reader, sender, committer and redrive job, in seeded interleavings with crashes."""
 
 import random
 from collections import defaultdict, deque
@@ -9,17 +9,20 @@ import pytest
 
 from relayd.core.checkpoint import CheckpointRecord, resume_from
 from relayd.core.dead_letter import Rejection
-from relayd.core.dispatch import UnknownTopics
+from relayd.core.dispatch import Lookup
 from relayd.core.partition_queues import Topic, TopicInfo
 from relayd.deadletters.job import RedriveJob
 from relayd.errors import Reason
 from relayd.relay import committer
+from relayd.relay.job import Traffic
+from relayd.relay.sender import Sender
+from relayd.settings.model import DeadLetterSettings
 from relayd.telemetry.metrics import Metrics
 from tests.core import frames
 from tests.relay import model
 
 SEEDS_PER_TEST = 250
-ROUTES = SimpleNamespace(routers=frames.ROUTERS, fingerprint="the same")
+ROUTES = SimpleNamespace(routers=frames.ROUTERS, fingerprint="the same", dead_letters=DeadLetterSettings())
 
 
 class Event(NamedTuple):
@@ -59,7 +62,7 @@ class World:
         self.kafka, self.store = model.Kafka(self.rng, transactional), model.Store(self.rng)
         self.replicated = 0  # the standby has the store's writes up to this one
         self.missing = {"b"} if self.rng.random() < 0.3 else set()
-        self.now, self.recovered = 1.0, False
+        self.now, self.recoveries = 1.0, 0
         self.restart()
 
     # The committer's clock.
@@ -98,22 +101,21 @@ class World:
         self.wire(first)
 
     def wire(self, first):
-        database, metrics, pacer = model.Database(self.store), Metrics(), SimpleNamespace(behind=False)
-        kind = committer.TransactionalCommitter if self.transactional else committer.Committer
-        commits = kind(self.tracker, database, metrics, self.kafka, first, pacer)
-        state = SimpleNamespace(metrics=metrics)
-        self.redrive = RedriveJob(
-            state,
-            ROUTES,
-            self.tracker,
-            self.dispatcher,
-            self.kafka,
-            self,
-            commits,
-            database,
-            ROUTES.fingerprint,
+        database, state, jobs = (
+            model.Database(self.rng),
+            SimpleNamespace(metrics=Metrics(None), tracer=None),
+            [],
         )
-        self.tasks = {"read": self.read(), "commit": commits.run(), "redrive": self.redrive.run()}
+        kind = committer.TransactionalCommitter if self.transactional else committer.Committer
+        commits = kind(state, self.tracker, self.kafka, database, self.store, first)
+        self.sender = Sender(self.dispatcher, self.tracker, commits, database, ROUTES, jobs)
+        self.sender.add_lookup(Lookup.TOPICS, self.look_up)
+        self.redrive = RedriveJob(
+            self.sender, database, self.store, commits, self, state.metrics, ROUTES.fingerprint
+        )
+        jobs.append(self.redrive)
+        committing = commits.run(in_backlog=lambda: self.rng.random() < 0.5)
+        self.tasks = {"read": self.read(), "commit": committing, "redrive": self.redrive.run()}
 
     def frames_from(self, start):
         yield frames.relation()
@@ -129,27 +131,20 @@ class World:
                 yield frames.commit(commit_lsn, end_lsn)
         yield frames.keepalive(self.end)
 
-    def learn(self, names):
+    def look_up(self, names):
         yield from model.delay(self.rng)
         for name in names:
             if name in self.missing:
-                self.dispatcher.rejected[name] = Rejection(Reason.MISSING_TOPIC, "")
+                self.dispatcher.set_topic(name, Rejection(Reason.MISSING_TOPIC, ""))
             elif (name,) not in self.dispatcher.topics:
-                self.dispatcher.rejected.pop(name, None)
-                self.dispatcher.topics[name,] = Topic(name, TopicInfo(2, 1000))
+                self.dispatcher.set_topic(name, Topic(name, TopicInfo(2, 1000)))
 
     def read(self):
         while True:
-            if self.kafka.open and not self.redrive.pauses_stream and (self.stream or self.reader.frames):
-                for _ in range(min(self.rng.randint(1, 8), len(self.stream))):
-                    self.reader.frames.append(self.stream.popleft())
-                batch, names = self.tracker.new_batch(), ()
-                try:
-                    self.reader.read(batch)
-                except UnknownTopics as unknown:
-                    names = unknown.names
-                self.tracker.add(batch)
-                yield from self.learn(names)
+            self.reader.feed(
+                [self.stream.popleft() for _ in range(min(self.rng.randint(1, 8), len(self.stream)))]
+            )
+            yield from self.sender.submit(Traffic.STREAM, self.reader.read)
             yield
 
     def acknowledge(self, reliable=False):
@@ -179,7 +174,7 @@ class World:
         if self.rng.random() < share:
             self.missing.clear()
         self.store.request_retries(share)
-        self.redrive.wanted |= not self.redrive.busy
+        self.redrive.observe(SimpleNamespace(redrive_due=True))
 
     def step(self, name):
         self.now += 0.1

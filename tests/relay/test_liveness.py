@@ -219,3 +219,16 @@ def test_a_signal_is_handled_whichever_thread_receives_it(outbox, relayd):
     for count, thread in enumerate(threads, 1):
         os.kill(thread, signal.SIGHUP)
         relay.wait_for(lambda count=count: relay.log.count("routes reloaded") == count, "it reloaded", 20)
+
+
+def test_reconnecting_leaves_no_threads_behind(outbox, relayd, delivery):
+    relay = relayd(outbox).start()
+    process, threads = psutil.Process(relay.process.pid), []
+    for _ in range(4):
+        outbox.emit()
+        outbox.wait_confirmed()
+        threads.append(process.num_threads())
+        outbox.sql("SELECT pg_terminate_backend(%s)", [outbox.slot_state().active_pid])
+    assert (
+        threads[-1] <= threads[0] + 3
+    )  # workers start when first needed; a leaked producer has at least three
