@@ -1,9 +1,16 @@
-"""Compile a mapping's expressions, for one layout, into Python expressions over `row`.
+"""Compile a mapping's expressions, for one table schema, into Python source.
 
-Nothing that a user wrote is ever part of the source: names, text and patterns are bound as constants.
+A user's text never becomes code. Values are passed in as globals, and only appear in the source reduced to the
+letters, digits and underscores of a variable's name. tests/mapping/test_generated_code.py shows the output.
 """
 
 import binascii
+import itertools
+import keyword
+import linecache
+import re
+import weakref
+from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta, tzinfo
 from functools import partial
@@ -34,7 +41,14 @@ from relayd.text import suggestion
 # Given a variable for each column that is needed, by index: the statements that set them, and their globals.
 Decoder: TypeAlias = Callable[[dict[int, str]], tuple[list[str], dict[str, Any]]]
 
-_CONTENT = Name("")
+# Names that the generated code uses directly, which `variable` must not hand out.
+_RESERVED = (
+    "row frame position_headers number branch topics key value event_id header headers extra size error"
+    " cell cell_end cell_length len ValueError"
+)
+_file_numbers = itertools.count(1)
+
+_CONTENT = Name("")  # the only column of a logical message
 _BOOLEANS = {"t": "true", "true": "true", "yes": "true", "on": "true", "1": "true"} | dict.fromkeys(
     ("f", "false", "no", "off", "0"), "false"
 )
@@ -52,57 +66,78 @@ class Compiler:
     def __init__(self, columns: TableSchema, zone: tzinfo) -> None:
         self.columns = columns
         self.zone = zone
-        self.needs: set[int] = set()
+        self.needs: dict[int, str] = {}  # the variable for each column that is read, by index
         self.problems: dict[str, None] = {}
+        self.source = ""
         self._indexes = {column.name: index for index, column in enumerate(columns)}
-        self._constants: dict[str, Any] = {}
+        self._globals: dict[str, Any] = {}
+        self._bound: dict[tuple[int, str], str] = {}
         self._documents: dict[tuple[Expression, tuple[str, ...]], str] = {}
-        self._temporaries = 0
+        self._names = Counter([*_RESERVED.split(), *keyword.kwlist])
 
     def function(
-        self, parameters: str, body: list[str], *, decoding: Decoder | None = None
+        self, name: str, parameters: str, body: list[str], decoding: Decoder | None = None
     ) -> Callable[..., Any]:
         """It takes its columns from the parameter `row`, or else by the statements that `decoding` gives."""
-        lines = [f"c{index} = row[{index}]" for index in sorted(self.needs)]
+        lines = [f"{variable} = row[{index}]" for index, variable in sorted(self.needs.items())]
         if decoding:
-            lines, scope = decoding({index: f"c{index}" for index in self.needs})
-            self._constants |= scope
+            lines, scope = decoding(self.needs)
+            self._globals |= scope
         lines += [f"{document} = None" for document in self._documents.values()]
-        source = "\n    ".join([f"def compiled({parameters}):", *lines, *body])
-        exec(compile(source, "<mapping>", "exec"), self._constants)
-        compiled: Callable[..., Any] = self._constants.pop("compiled")
-        return compiled
+        self.source = "\n    ".join([f"def {name}({parameters}):", *lines, *body]) + "\n"
+        file = f"<mapping {next(_file_numbers)}>"
+        defined: dict[str, Callable[..., Any]] = {}
+        exec(compile(self.source, file, "exec"), self._globals, defined)
+        # Tracebacks read their lines from linecache. The entry is removed when the code is freed.
+        linecache.cache[file] = len(self.source), None, self.source.splitlines(keepends=True), file
+        weakref.finalize(defined[name].__code__, linecache.cache.pop, file, None)
+        return defined[name]
 
-    def bind(self, value: object) -> str:
-        name = f"k{len(self._constants)}"
-        self._constants[name] = value
+    def variable(self, hint: str) -> str:
+        """A new identifier that resembles `hint`, which may be any text."""
+        name = stem = re.sub(r"^(?![A-Za-z])", "v", "_".join(re.findall("[A-Za-z0-9]+", hint)))[:60]
+        while name in self._names:
+            self._names[stem] += 1
+            name = f"{stem}_{self._names[stem]}"
+        self._names[name] = 1
         return name
 
-    def temporary(self) -> str:
-        self._temporaries += 1
-        return f"t{self._temporaries}"
+    def bind(self, value: Any, hint: str = "") -> str:
+        """The name of a global that holds `value`: in upper case, unless it is a function."""
+        hint = hint or getattr(value, "func", value).__name__
+        if (key := (id(value), hint)) not in self._bound:
+            self._bound[key] = self.variable(hint if callable(value) else hint.upper())
+            self._globals[self._bound[key]] = value
+        return self._bound[key]
 
     def what(self, expression: Expression) -> str:
         return f"{expression.where}: {describe(expression)}"
 
-    def fail(self, cause: Reason, detail: str) -> str:
-        return f"{self.bind(functions.fail)}({self.bind(cause)}, {self.bind(detail)})"
+    def fail(self, cause: Reason, detail: str, hint: str = "detail") -> str:
+        return f"{self.bind(functions.fail)}({self.bind(cause, cause.name)}, {self.bind(detail, hint)})"
 
     def unless_null(self, code: str, then: Callable[[str], str], otherwise: str = "None") -> str:
         if code.isidentifier():
             return f"({otherwise} if {code} is None else {then(code)})"
-        value = self.temporary()
+        value = self.variable("found")
         return f"({otherwise} if ({value} := {code}) is None else {then(value)})"
 
-    def call(
-        self, function: Callable[..., object], code: str, *arguments: object, otherwise: str = "None"
-    ) -> str:
-        rest = "".join(f", {self.bind(argument)}" for argument in arguments)
-        return self.unless_null(code, lambda value: f"{self.bind(function)}({value}{rest})", otherwise)
+    def call(self, function: Callable[..., object], code: str, otherwise: str = "None", **rest: Any) -> str:
+        """Unless `code` gives NULL. `rest` is passed by position; its keywords only name the constants."""
+        arguments = "".join(f", {self.bind(argument, hint)}" for hint, argument in rest.items())
+        return self.unless_null(code, lambda value: f"{self.bind(function)}({value}{arguments})", otherwise)
 
-    def required(self, expression: Expression, cause: Reason = Reason.MISSING_FIELD, advice: str = "") -> str:
-        failure = self.fail(cause, f"{self.what(expression)} is NULL{advice}")
-        return self.unless_null(self.text(expression, strict=True), str, failure)
+    def require(
+        self, variable: str, expression: Expression, cause: Reason = Reason.MISSING_FIELD, advice: str = ""
+    ) -> list[str]:
+        """Statements that set `variable`, and raise if it is NULL."""
+        lines = [f"{variable} = {self.text(expression, strict=True)}"]
+        if isinstance(expression, Text | Object):  # never NULL in strict code
+            return lines
+        return [*lines, f"if {variable} is None:", f"    {self._fail_null(expression, cause, advice)}"]
+
+    def _fail_null(self, value: Expression, cause: Reason = Reason.MISSING_FIELD, advice: str = "") -> str:
+        return self.fail(cause, f"{self.what(value)} is NULL{advice}", f"{describe(value)} is null")
 
     def column(self, expression: Expression) -> Column | None:
         if isinstance(expression, Name) and expression.name in self._indexes:
@@ -114,8 +149,8 @@ class Compiler:
         optional = isinstance(expression, Name) and expression.optional
         return optional and self.columns != MESSAGE_COLUMNS and self.column(expression) is None
 
-    def spellings(self, subject: Expression, written: str, where: str) -> list[bytes]:
-        """How a row spells a value that the configuration compares it with."""
+    def row_values(self, subject: Expression, written: str, where: str) -> list[bytes]:
+        """The bytes in a row that count as equal to `written`, a value from the configuration."""
         column = self.column(subject)
         if column is None:
             return [written.encode(), *([written.lower().encode()] * (written.lower() in ("true", "false")))]
@@ -126,10 +161,10 @@ class Compiler:
         elif column.type_oid in type_oids.INTEGERS:
             digits = written.removeprefix("-")
             if not (digits.isascii() and digits.isdigit()) or (digits[0] == "0" and written != "0"):
-                problem = (
-                    f"{column.name} is an integer, so it is never {written!r}. Write plain decimal digits"
-                )
-                self.problems[f"{where}: {problem}, with no leading zero"] = None
+                advice = "Write plain decimal digits, with no leading zero"
+                self.problems[
+                    f"{where}: {column.name} is an integer, so it is never {written!r}. {advice}"
+                ] = None
         elif column.type_oid == type_oids.UUID:
             written = written.lower()
         elif column.type_oid == type_oids.BPCHAR:
@@ -142,7 +177,7 @@ class Compiler:
             case Name():
                 return self._name(expression, strict)
             case Member():
-                return self._member(expression, strict, functions.member_text, what)
+                return self._member(expression, strict, functions.member_text, what=what)
             case Text():
                 return self._template(expression, strict)
             case First():
@@ -152,21 +187,23 @@ class Compiler:
                 names = [functions.json_string(name.encode(), what) for name, _ in expression.members]
                 form = b"{" + b",".join(name.replace(b"%", b"%%") + b":%b" for name in names) + b"}"
                 values = "".join(f"{self.json(part, strict)} or b'null', " for _, part in expression.members)
-                return f"({self.bind(form)} % ({values}))"
+                return f"({self.bind(form, 'object_template')} % ({values}))"
             case Decode():
                 source = self.text(expression.source, strict=strict)
-                return self.call(_DECODERS[expression.how], source, what)
+                return self.call(_DECODERS[expression.how], source, what=what)
             case Capture():
                 source = self.text(expression.source, strict=strict)
-                code = self.call(functions.capture, source, expression.pattern, expression.result, what)
+                code = self.call(
+                    functions.capture, source, pattern=expression.pattern, result=expression.result, what=what
+                )
                 return self._found(code, strict, f"{what} does not match the pattern")
             case Lookup():
                 table = {
-                    spelling: result.encode()
+                    value: result.encode()
                     for written, result in expression.table
-                    for spelling in self.spellings(expression.source, written, expression.where)
+                    for value in self.row_values(expression.source, written, expression.where)
                 }
-                code = f"{self.bind(table.get)}({self.text(expression.source, strict=strict)})"
+                code = f"{self.bind(table.get, 'lookup')}({self.text(expression.source, strict=strict)})"
                 return self._found(code, strict, f"{what} has a value that the lookup lacks")
             case Encode():
                 return self._encoded(expression, strict)
@@ -196,12 +233,12 @@ class Compiler:
         if oid in type_oids.FRACTIONS:
             return self.call(functions.json_number, code)
         if oid == type_oids.BOOL:
-            return f"{self.bind({b't': b'true', b'f': b'false'}.get)}({code})"
+            return f"{self.bind({b't': b'true', b'f': b'false'}.get, 'json_boolean')}({code})"
         if oid == type_oids.BYTEA:
             code = self.call(functions.to_base64, code)
         elif oid in (type_oids.TIMESTAMP, type_oids.TIMESTAMPTZ):
-            code = self.call(functions.to_rfc3339, code, self.zone, what)
-        return self.call(functions.json_string, code, what)
+            code = self.call(functions.to_rfc3339, code, zone=self.zone, what=what)
+        return self.call(functions.json_string, code, what=what)
 
     def expect_object(self, expression: Expression) -> None:
         if (column := self.column(expression)) and column.type_oid in type_oids.NEVER_OBJECTS:
@@ -211,15 +248,19 @@ class Compiler:
     def _found(self, code: str, strict: bool, detail: str) -> str:
         return self.unless_null(code, str, self.fail(Reason.MISSING_FIELD, detail)) if strict else code
 
+    def _read(self, column: Column) -> str:
+        if (index := self._indexes[column.name]) not in self.needs:
+            self.needs[index] = self.variable(f"col_{column.name or 'content'}")
+        return self.needs[index]
+
     def _name(self, name: Name, strict: bool) -> str:
         if column := self.column(name):
-            index = self._indexes[name.name]
-            self.needs.add(index)
+            variable = self._read(column)
             if column.type_oid == type_oids.BYTEA:
                 return self.unless_null(
-                    f"c{index}", lambda value: f"{self.bind(binascii.unhexlify)}({value}[2:])"
+                    variable, lambda value: f"{self.bind(binascii.unhexlify)}({value}[2:])"
                 )
-            return f"c{index}"
+            return variable
         if self.columns == MESSAGE_COLUMNS:
             return self._message_member(name, strict and not name.optional)
         if name.optional:
@@ -232,7 +273,7 @@ class Compiler:
 
     def _message_member(self, name: Name, strict: bool) -> str:
         member = Member(_CONTENT, (name.name,), where=name.where)
-        code = self._member(member, strict, functions.member_text, self.what(name))
+        code = self._member(member, strict, functions.member_text, what=self.what(name))
         if name.name != "payload":
             return code
         # JSON cannot carry bytes, so a writer with a binary payload sends it under this other name.
@@ -242,46 +283,54 @@ class Compiler:
 
     def _document(self, source: Expression, path: tuple[str, ...]) -> str:
         """The members at a path, parsed when first asked for and then kept for the row."""
-        name = self._documents.setdefault((source, path), f"d{len(self._documents)}")
+        if (source, path) not in self._documents:
+            self._documents[source, path] = self.variable(f"parsed_{describe(Member(source, path))}".lower())
+        name = self._documents[source, path]
         parse: Callable[..., functions.Members] = functions.members
         what = self.what(source)
         if path:
-            text = f"{self._document(source, path[:-1])}.get({self.bind(path[-1])})"
+            text = self._get(source, path)
         else:
             self.expect_object(source)
             text = self.text(source)
             if source == _CONTENT:
                 parse, what = functions.message_members, "the message's content"
-        return f"({name} or ({name} := {self.bind(parse)}({text}, {self.bind(what)})))"
+        return f"({name} or ({name} := {self.bind(parse)}({text}, {self.bind(what, 'what')})))"
 
-    def _member(self, member: Member, strict: bool, read: Callable[..., object], *arguments: object) -> str:
-        code = f"{self._document(member.source, member.path[:-1])}.get({self.bind(member.path[-1])})"
+    def _get(self, source: Expression, path: tuple[str, ...]) -> str:
+        return f"{self._document(source, path[:-1])}.get({self.bind(path[-1], f'member_{path[-1]}')})"
+
+    def _member(self, member: Member, strict: bool, read: Callable[..., object], **rest: object) -> str:
+        code = self._get(member.source, member.path)
         absent = "None"
         if strict:
+            field = describe(member).lstrip(".")
             failure = self.fail(
-                Reason.MISSING_FIELD, f"{member.where}: {describe(member).lstrip('.')} is absent"
+                Reason.MISSING_FIELD, f"{member.where}: {field} is absent", f"{field} is absent"
             )
             absent = self.unless_null(self.text(member.source, strict=True), lambda _: failure)
-        return self.call(read, code, *arguments, otherwise=absent)
+        return self.call(read, code, absent, **rest)
 
     def _template(self, template: Text, strict: bool) -> str:
         if (fixed := constant(template)) is not None:
-            return self.bind(fixed)
+            return self.bind(fixed, "text")
         form = b"".join(p.replace(b"%", b"%%") if isinstance(p, bytes) else b"%b" for p in template.parts)
         holes = [p for p in template.parts if not isinstance(p, bytes)]
-        values = "".join(f"{self.required(hole) if strict else self.text(hole)}, " for hole in holes)
+        codes = [self.text(hole, strict=strict) for hole in holes]
         if strict:
-            return f"({self.bind(form)} % ({values}))"
-        filled = self.temporary()
-        return f"(None if None in ({filled} := ({values})) else {self.bind(form)} % {filled})"
+            codes = [self.unless_null(c, str, self._fail_null(h)) for c, h in zip(codes, holes, strict=True)]
+        values = "".join(f"{code}, " for code in codes)
+        if strict:
+            return f"({self.bind(form, 'template')} % ({values}))"
+        filled = self.variable("parts")
+        return f"(None if None in ({filled} := ({values})) else {self.bind(form, 'template')} % {filled})"
 
     def _debezium(self, settings: Debezium, strict: bool) -> str:
         sources, codes = [], []
         for field in (settings.source, *(field for _, field in settings.envelope)):
             if column := self.column(field):
-                self.text(field)
                 sources.append(ConnectField(column))
-                codes.append(f"c{self._indexes[column.name]}")
+                codes.append(self._read(column))
             else:
                 typed = settings.converter.startswith("json") and (
                     isinstance(field, Member) or (isinstance(field, Name) and self.columns == MESSAGE_COLUMNS)
@@ -295,11 +344,11 @@ class Compiler:
         except Unsupported as unsupported:
             problem = (
                 f"{settings.where}: relayd cannot write the type of column {str(unsupported)!r} as Debezium "
-                "does. Remove `debezium` here to send the column as Postgres spells it"
+                "does. Remove `debezium` here to send the column in Postgres's text format"
             )
             self.problems[problem] = None
             return self.fail(Reason.BAD_VALUE, problem)
-        return codes[0] if convert is None else f"{self.bind(convert)}({', '.join(codes)})"
+        return codes[0] if convert is None else f"{self.bind(convert, 'like_debezium')}({', '.join(codes)})"
 
     def _encoded(self, encode: Encode, strict: bool) -> str:
         source, what = encode.source, self.what(encode)
@@ -308,17 +357,17 @@ class Compiler:
             typed = column is not None and column.type_oid in type_oids.NEVER_OBJECTS | type_oids.DOCUMENTS
             if typed or isinstance(source, Member):
                 return self.json(source, strict)
-            return self.call(functions.valid_json, self.text(source, strict=strict), what)
+            return self.call(functions.valid_json, self.text(source, strict=strict), what=what)
         code = self.text(source, strict=strict)
         match encode.how:
             case "json_string":
-                return self.call(functions.json_string, code, what)
+                return self.call(functions.json_string, code, what=what)
             case "base64":
                 return self.call(functions.to_base64, code)
             case "int64":
-                return self.call(functions.to_int64, code, what)
+                return self.call(functions.to_int64, code, what=what)
             case "rfc3339":
-                return self.call(functions.to_rfc3339, code, self.zone, what)
+                return self.call(functions.to_rfc3339, code, zone=self.zone, what=what)
             case "lower" | "upper":
                 change = str.lower if encode.how == "lower" else str.upper
-                return self.call(lambda value: change(functions.utf8(value, what)).encode(), code)
+                return self.call(functions.change_case, code, change=change, what=what)

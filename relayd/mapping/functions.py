@@ -98,6 +98,10 @@ def utf8(value: bytes, what: str) -> str:
         fail(Reason.BAD_VALUE, f"{what} is not UTF-8 text")
 
 
+def change_case(value: bytes, change: Callable[[str], str], what: str) -> bytes:
+    return change(utf8(value, what)).encode()
+
+
 def json_string(value: bytes, what: str) -> bytes:
     return _encode(utf8(value, what))
 
@@ -199,11 +203,11 @@ def record_timestamp(value: bytes, zone: tzinfo, what: str) -> int:
     return milliseconds or 1  # the producer reads 0 as "now"
 
 
-def require_due(value: bytes, zone: tzinfo, now: float, what: str) -> None:
+def require_due(value: bytes, zone: tzinfo, now: Callable[[], float], what: str) -> None:
     if value == b"-infinity":
         return
     due = moment(value, zone, what)
-    if due.timestamp() > now:
+    if due.timestamp() > now():
         detail = f"{what} says that the event is not due until {due.isoformat(timespec='seconds')}"
         raise Unroutable(Reason.NOT_DUE, detail, due_ms=-((EPOCH - due) // MILLISECOND))
 

@@ -1,19 +1,19 @@
-"""Compile the choice of route into one expression: the route's number from 1, or something false.
+"""Compile the choice of route into one expression: it gives the route's number from 1, or a false value.
 
 Neighbouring routes that compare the same field with constants share one dictionary lookup, so the cost does
-not grow with their number. Columns are tested before JSON, which is parsed only for a route still in play.
+not grow with their number. Columns are tested before JSON, which is parsed only if a route's column tests pass.
 """
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import TypeAlias
 
 from relayd.mapping import functions
 from relayd.mapping.compiler import Compiler
 from relayd.mapping.model import Condition, Expression, Route
 
-_Candidate: TypeAlias = tuple[int, tuple[Condition, ...]]  # a route's number, and what it has yet to pass
+_Candidate: TypeAlias = tuple[int, tuple[Condition, ...]]  # a route's number, and its untested conditions
 
 
 def choose_route(compiler: Compiler, routes: Sequence[Route]) -> str:
@@ -59,16 +59,16 @@ def _look_up(compiler: Compiler, subject: Expression, run: list[_Candidate]) -> 
     for number, (first, *rest) in run:
         for value in _values(compiler, first, first.one_of or ()):
             by_value.setdefault(value, []).append((number, tuple(rest)))
-    # A value that settles the route maps to its number; any other, to the negative number of a branch.
+    # A value maps to its route's number or, if more conditions must be tested, to minus a branch's number.
     branches: dict[tuple[_Candidate, ...], int] = {}
     table = {
         value: -branches.setdefault(tuple(left), len(branches) + 1) if left[0][1] else left[0][0]
         for value, left in by_value.items()
     }
-    code = f"{compiler.bind(table.get)}({compiler.text(subject)}, 0)"
+    code = f"{compiler.bind(table.get, 'route_for')}({compiler.text(subject)}, 0)"
     if not branches:
         return code
-    found = compiler.temporary()
+    found = compiler.variable("choice")
     codes = [_choose(compiler, left) for left in branches]
 
     def tree(low: int, high: int) -> str:
@@ -83,12 +83,8 @@ def _look_up(compiler: Compiler, subject: Expression, run: list[_Candidate]) -> 
 def _values(
     compiler: Compiler, condition: Condition, written: Sequence[str | None]
 ) -> frozenset[bytes | None]:
-    values: set[bytes | None] = set()
-    for text in written:
-        values.update(
-            [None] if text is None else compiler.spellings(condition.subject, text, condition.where)
-        )
-    return frozenset(values)
+    found = [compiler.row_values(condition.subject, t, condition.where) for t in written if t is not None]
+    return frozenset(chain(*found, [None] if None in written else []))
 
 
 def _test(compiler: Compiler, condition: Condition) -> str:
@@ -97,12 +93,17 @@ def _test(compiler: Compiler, condition: Condition) -> str:
     if condition.present is not None:
         tests.append(subject if condition.present else f"not {subject}")
     if condition.one_of is not None:
-        tests.append(f"{subject} in {compiler.bind(_values(compiler, condition, condition.one_of))}")
+        tests.append(
+            f"{subject} in {compiler.bind(_values(compiler, condition, condition.one_of), 'one_of')}"
+        )
     if condition.none_of is not None:
-        tests.append(f"{subject} not in {compiler.bind(_values(compiler, condition, condition.none_of))}")
+        tests.append(
+            f"{subject} not in {compiler.bind(_values(compiler, condition, condition.none_of), 'none_of')}"
+        )
     if condition.prefixes is not None:
-        tests.append(compiler.call(bytes.startswith, subject, tuple(p.encode() for p in condition.prefixes)))
+        prefixes = tuple(prefix.encode() for prefix in condition.prefixes)
+        tests.append(compiler.call(bytes.startswith, subject, prefixes=prefixes))
     if condition.pattern is not None:
-        text = compiler.call(functions.utf8, subject, compiler.what(condition.subject))
+        text = compiler.call(functions.utf8, subject, what=compiler.what(condition.subject))
         tests.append(compiler.call(condition.pattern.fullmatch, text))
     return " and ".join(tests)
