@@ -1,4 +1,9 @@
-"""Settings from RELAYD_ variables, and from files named like them in RELAYD_SECRETS_DIR."""
+"""Settings from RELAYD_ variables, and from files named like them in RELAYD_SECRETS_DIR.
+
+pydantic-settings reads the variables, nests each value under its keys and decides which are JSON. It is given one
+variable at a time, so that an error can name it. Its own readers of secret files are not used: they strip the
+spaces from a password, and skip a link that leaves the folder.
+"""
 
 import json
 import os
@@ -9,7 +14,7 @@ from typing import Any, NamedTuple, get_origin
 
 from pydantic_settings import EnvSettingsSource
 
-from relayd.settings.keys import forms_at, keys_at, keys_of
+from relayd.settings.keys import forms_at, keys_at
 from relayd.settings.model import Settings
 from relayd.settings.yaml_file import KeyPath
 from relayd.text import nearest, squash
@@ -22,7 +27,16 @@ DEFAULT_LISTEN = "RELAYD_DEFAULT_LISTEN"
 class Override(NamedTuple):
     origin: str  # the variable or the file
     path: tuple[str, ...]
-    value: Any
+    settings: dict[str, Any]  # the value, nested under its path
+
+
+class _Source(EnvSettingsSource):
+    def decode_complex_value(self, field_name: str, field: object, value: Any) -> Any:
+        """JSON with its scalars left as text, as in the YAML file. Other text is a setting's short form."""
+        with suppress(ValueError, RecursionError):
+            if value[:1] in "[{":
+                return _as_typed(json.loads(value, parse_int=str, parse_float=str))
+        return value
 
 
 def variable_name(path: KeyPath) -> str:
@@ -30,17 +44,23 @@ def variable_name(path: KeyPath) -> str:
 
 
 def overrides(from_file: dict[str, Any], problems: list[str]) -> Iterator[Override]:
-    """Weakest first: the image's default address if the file has none, then secret files, then variables."""
+    """Lowest priority first: the image's default address if the file has none, then secret files, then variables."""
     http = from_file.get("http", {})
     if (listen := os.environ.get(DEFAULT_LISTEN)) and isinstance(http, dict) and "listen" not in http:
-        yield Override(DEFAULT_LISTEN, ("http", "listen"), listen)
-    variables = EnvSettingsSource(Settings, case_sensitive=True, env_ignore_empty=True).env_vars
-    for origin, name, text in [*_secret_files(problems), *((n, n, t) for n, t in sorted(variables.items()))]:
+        yield Override(DEFAULT_LISTEN, ("http", "listen"), {"http": {"listen": listen}})
+    # The delimiter is not "__", which the name of an outbox or a header may contain.
+    source = _Source(Settings, case_sensitive=True, env_nested_delimiter="\0")
+    variables = [(name, name, text) for name, text in sorted(source.env_vars.items())]
+    for origin, name, text in [*_secret_files(problems), *variables]:
         if not text or not name.upper().startswith(PREFIX):
             continue
         try:
             if path := _key_path(name[len(PREFIX) :].lower().split("__"), from_file):
-                yield Override(origin, path, _value(path, text))
+                text.encode()
+                source.env_vars = {"\0".join(path): text}
+                yield Override(origin, path, source())
+        except UnicodeEncodeError:
+            problems.append(f"{origin}: is not UTF-8 text")
         except ValueError as error:
             problems.append(f"{origin}: {error}")
 
@@ -78,25 +98,12 @@ def _key_path(steps: list[str], from_file: Any) -> tuple[str, ...] | None:
             step = next((name for name in written if squash(name) == squash(step)), step)
         elif step not in (known := keys_at(found)):
             close = nearest(step, known)
-            hint = (
-                f"; did you mean {variable_name((*found, close, *steps[len(found) + 1 :]))}?" if close else ""
-            )
+            rest = steps[len(found) + 1 :]
+            hint = f"; did you mean {variable_name((*found, close, *rest))}?" if close else ""
             raise ValueError(f"is not a setting{hint}")
         found += (step,)
         from_file = written.get(step)
     return found
-
-
-def _value(path: KeyPath, text: str) -> Any:
-    """A list or a mapping is written as JSON. Anything else, a password above all, is taken as it is."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ValueError("is not UTF-8 text") from None
-    if any(keys_of(form) or get_origin(form) in (list, dict) for form in forms_at(path)):
-        with suppress(ValueError, RecursionError):
-            return _as_typed(json.loads(text, parse_int=str, parse_float=str)) if text[:1] in "[{" else text
-    return text
 
 
 def _as_typed(value: Any) -> Any:

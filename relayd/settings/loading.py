@@ -49,7 +49,7 @@ def load_settings(path: Path | None, *, needs_kafka: bool = True) -> Settings:
     faults = [*file.faults, *_placeholders(data, ())]
     named_in_file = set(outboxes) if isinstance(outboxes := data.get("outboxes"), dict) else set()
     for override in overrides(data, problems):
-        _apply(data, override.path, override.value)
+        _merge(data, override.settings)
         origins[override.path] = override.origin
     faults = [(at, fault) for at, fault in faults if at not in origins]
     faults += _stray_outboxes(data, named_in_file, origins)
@@ -95,16 +95,12 @@ def faults_in(data: dict[str, Any]) -> list[str]:
     return [f"{format_path(at)}: {text}" for at, text in faults]
 
 
-def _apply(data: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
-    for step in path[:-1]:
-        if not isinstance(data.get(step), dict):
-            data[step] = {}
-        data = data[step]
-    if isinstance(value, dict) and isinstance(data.get(path[-1]), dict):
-        for key, member in value.items():
-            _apply(data[path[-1]], (key,), member)
-    else:
-        data[path[-1]] = value
+def _merge(data: dict[str, Any], override: dict[str, Any]) -> None:
+    for key, value in override.items():
+        if isinstance(value, dict) and isinstance(data.get(key), dict):
+            _merge(data[key], value)
+        else:
+            data[key] = value
 
 
 def _placeholders(value: Any, at: KeyPath) -> Iterator[tuple[KeyPath, str]]:
