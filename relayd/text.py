@@ -29,9 +29,9 @@ def squash(name: str) -> str:
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
-    spellings = {squash(candidate): candidate for candidate in known}
-    close = get_close_matches(squash(name), spellings, n=1, cutoff=0.7)
-    return spellings[close[0]] if close else None
+    candidates = {squash(candidate): candidate for candidate in known}
+    close = get_close_matches(squash(name), candidates, n=1, cutoff=0.7)
+    return candidates[close[0]] if close else None
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -46,7 +46,7 @@ class Database:
                 conn = stack.enter_context(self._source()) if callable(self._source) else self._source
             with _begin(conn, asynchronous=False):
                 yield conn
-                run(conn, _still_sound)
+                run(conn, _check_not_aborted)
                 finished = True
         _need(finished)
 
@@ -63,7 +63,7 @@ class Database:
                 conn = await stack.enter_async_context(source()) if callable(source) else source
             async with _begin(conn, asynchronous=True):
                 yield conn
-                await run_async(conn, _still_sound)
+                await run_async(conn, _check_not_aborted)
                 finished = True
         _need(finished)
 
@@ -72,7 +72,7 @@ class Database:
             self._own.pgconn.finish()
 
 
-def _still_sound(memo: Memo) -> Steps[None]:
+def _check_not_aborted(memo: Memo) -> Steps[None]:
     """Fails if the handler swallowed a database error, after which COMMIT would quietly roll back."""
     yield Statement("SELECT 1", {})
 

@@ -107,20 +107,20 @@ def show(
     from relayd.deadletters import queries
 
     with _store(config) as (conn, slot):
-        letters = []
+        shown = []
         for entry in list(queries.entries(conn, slot, _select(ids, key, topic, cause), limit or None)):
             columns, fields = queries.row_of(conn, slot, entry.number)
             row = {column.name: _text(value) for column, value in zip(columns, fields, strict=True)}
-            letters.append(_as_dict(entry) | {"row": row})
-        audit = queries.history(conn, slot, [*(ids or ()), *(f"#{e['number']}" for e in letters)])
-    if not letters and not audit:
+            shown.append(_as_dict(entry) | {"row": row})
+        audit = queries.history(conn, slot, [*(ids or ()), *(f"#{e['number']}" for e in shown)])
+    if not shown and not audit:
         raise CommandError(f"No dead letter matches. {_HOW_TO_NAME}")
     if as_json:
-        print_json({"letters": letters, "history": [entry._asdict() for entry in audit]})
+        print_json({"letters": shown, "history": [entry._asdict() for entry in audit]})
         return
-    for letter in letters:
-        row = letter.pop("row")
-        for name, value in letter.items():
+    for dead_letter in shown:
+        row = dead_letter.pop("row")
+        for name, value in dead_letter.items():
             if value not in (None, []):
                 print(
                     f"{name.replace('_', ' '):13}{printable(', '.join(value) if name == 'done' else value)}"

@@ -96,12 +96,12 @@ def _lines(found: "Status") -> Iterator[tuple[str, str]]:
             f"{format_bytes(found.retained_bytes)}; {format_bytes(found.wal_bytes_per_second)}/s is written",
         )
         yield "Headroom", _headroom(found)
-    letters = "none"
+    dead_letters = "none"
     if found.dead_letters:
         causes = ", ".join(f"{count} {cause}" for cause, count in sorted(found.dead_letters_by_cause.items()))
         age = format_seconds(found.oldest_dead_letter_age_seconds or 0)
-        letters = f"{found.dead_letters} ({causes}); keys held: {found.held_keys}; oldest: {age}"
-    yield "Dead letters", letters
+        dead_letters = f"{found.dead_letters} ({causes}); keys held: {found.held_keys}; oldest: {age}"
+    yield "Dead letters", dead_letters
     if found.pending:
         yield "Pending", found.pending
     if halt := found.halt:

@@ -102,17 +102,17 @@ def _outboxes(connector: Options, worker: Options | None, tables: Sequence[str])
         tables = _literals(connector, setting, "Name each outbox with --table SCHEMA.TABLE")
     for table in tables:
         schema, _, name = table.replace('"', "").rpartition(".")
-        spelt = ".".join(
+        sql_name = ".".join(
             p if re.fullmatch(r"[a-z_][a-z0-9_$]*", p) else f'"{p}"' for p in (schema or "public", name)
         )
         if table != table.lower():
             connector.report.steps.append(
-                f"Check the letter case of {spelt}: Debezium ignores it, and SQL does not."
+                f"Check the letter case of {sql_name}: Debezium ignores it, and SQL does not."
             )
         topic = f"{prefix}.{schema or 'public'}.{name}"
         add(
             name,
-            {"table": spelt, "existing_rows": "skip"},
+            {"table": sql_name, "existing_rows": "skip"},
             topic,
             topic if named_as_usual and not adjusted else None,
         )

@@ -30,7 +30,7 @@ class _Mixed(Exception):
     """An array whose elements differ in type, which every version of Debezium leaves unexpanded."""
 
 
-def _respell(found: re.Match[bytes]) -> bytes:
+def _jackson_escape(found: re.Match[bytes]) -> bytes:
     text = found[0]
     if text[0] == 0x5C:
         return text[:2] + text[2:].upper()
@@ -41,7 +41,7 @@ def jackson(value: object) -> bytes:
     """Compact JSON, with upper-case escapes and with characters past U+FFFF as surrogate pairs."""
     text = _encode(value)
     if text.find(b"\\u00") >= 0 or (not text.isascii() and text.translate(None, _BELOW_FOUR_BYTES)):
-        return _JACKSON_DIFFERS.sub(_respell, text)
+        return _JACKSON_DIFFERS.sub(_jackson_escape, text)
     return text
 
 
@@ -92,8 +92,8 @@ def expand_with_schema(payload: bytes, name: str) -> tuple[bytes, bytes] | None:
     """The inferred schema and the JSON; None if the payload stays a string."""
     try:
         value = _decode(payload)
-        spell = _cached_schema if len(payload) <= _CACHED_SCHEMA_BYTES else _spelt_schema
-        return spell(_shape(value), name), jackson(value)
+        to_json = _cached_schema if len(payload) <= _CACHED_SCHEMA_BYTES else _schema_json
+        return to_json(_shape(value), name), jackson(value)
     except (*NOT_JSON, ArithmeticError, _Mixed):
         return None
 
@@ -158,8 +158,8 @@ def _schema(shape: _Shape, name: str) -> dict[str, Any]:
     return {"type": "struct", "fields": fields, "optional": shape[2], "name": name}
 
 
-def _spelt_schema(shape: _Shape, name: str) -> bytes:
+def _schema_json(shape: _Shape, name: str) -> bytes:
     return jackson(_schema(shape, name))
 
 
-_cached_schema = lru_cache(maxsize=128)(_spelt_schema)
+_cached_schema = lru_cache(maxsize=128)(_schema_json)

@@ -195,11 +195,11 @@ class _RouteWriter:
         fixed = compiler.bind(fixed_topics, "topics_of_route")
         for route in routes:
             topics = self._fixed_topics(route)
-            likeness = (route.drop, route.refusal, route.shape, None if topics else route.topics)
-            if likeness not in branches:
-                branches[likeness] = len(codes)
+            branch_key = (route.drop, route.refusal, route.shape, None if topics else route.topics)
+            if branch_key not in branches:
+                branches[branch_key] = len(codes)
                 codes.append(self._branch(route, f"{fixed}[number]" if topics else None))
-            branch_of.append(branches[likeness])
+            branch_of.append(branches[branch_key])
             fixed_topics.append(topics)
 
         def tree(low: int, high: int) -> list[str]:

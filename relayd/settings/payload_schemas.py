@@ -130,23 +130,23 @@ def _gather(root: Any, path: Path, dialect: Any) -> tuple[Any, str]:
 
     uri = add(root, path, path.as_uri())
     while pending:
-        for written, target, slot_lock in pending:
+        for written, target, referrer in pending:
             document = urldefrag(target).url
             if document not in registry and ":" not in urldefrag(written).url:
-                file = Path(os.path.normpath(slot_lock.parent / unquote(urldefrag(written).url)))
+                file = Path(os.path.normpath(referrer.parent / unquote(urldefrag(written).url)))
                 add(_read(file), file, document)
         references, pending[:] = pending[:], []
-        for written, target, slot_lock in references:
+        for written, target, referrer in references:
             try:
                 found = registry.resolver().lookup(target).contents
             except Unresolvable:
                 raise ValueError(
-                    f"{slot_lock} refers to {written}, which is in none of its files. "
+                    f"{referrer} refers to {written}, which is in none of its files. "
                     "relayd fetches nothing: refer to a local copy by a relative path"
                 ) from None
             # It may lie outside the keywords that were walked, as under OpenAPI's `components`.
             if id(found) not in walked:
                 document = urldefrag(target).url
-                check(found, file := files.get(document, slot_lock))
+                check(found, file := files.get(document, referrer))
                 pending.extend((*each, file) for each in walk(specification.create_resource(found), document))
     return registry, uri

@@ -17,7 +17,7 @@ _MAX_DEPTH = 32
 _MAX_PARTS = 2000
 
 
-def _require_modest(expression: Expression, where: str) -> None:
+def _limit_complexity(expression: Expression, where: str) -> None:
     parts: list[tuple[object, int]] = [(expression, 0)]
     for part, depth in parts:
         if depth > _MAX_DEPTH or len(parts) > _MAX_PARTS:
@@ -160,7 +160,7 @@ class _Translator:
 
     def _value(self, value: Value, where: str, *, text: bool = False) -> Expression:
         expression = self._expression(value, where, text)
-        _require_modest(expression, where)
+        _limit_complexity(expression, where)
         return expression
 
     def _expression(self, value: Value, where: str, text: bool) -> Expression:
