@@ -70,12 +70,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    # structlog would load rich and pygments, for a kind of traceback that relayd never shows.
-    if "rich" not in sys.modules:
-        sys.modules["rich"] = None  # type: ignore[assignment]
-        import structlog  # noqa: F401
-
-        del sys.modules["rich"]
+    pass
 
 
 def main() -> None:
