@@ -8,15 +8,13 @@ from zoneinfo import ZoneInfo
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from relayd.mapping.functions import OWN_HEADER_PREFIX
-from relayd.mapping.model import Mapping
 from relayd.mapping.router import Router
 from relayd.mapping.syntax import parse_field, parse_template
 from relayd.mapping.topic_names import topic_fault
 from relayd.settings.payload_schemas import PayloadSchema
 from relayd.settings.section import AS_LIST, AS_MAP, AS_TEXT, BY_FORM, Duration, Section, listed
+from relayd.settings.translation import translate
 from relayd.settings.values import Derived, Expectation, FieldText, TextValue, Value
-
-__all__ = ["OutboxSettings", "Retention", "RouteSettings", "WhereClause"]
 
 
 def _header_name(name: str) -> str:
@@ -188,13 +186,8 @@ class OutboxSettings(Section):
                     f"sets the header {self.id_header!r}, which carries the event's id. "
                     "Choose its source with `id`, or rename it with `id_header`"
                 )
-        self._mapping("")  # which refuses what is too deep to compile
+        translate(self, "")  # raises if an expression is too complex to compile
         return self
 
     def router(self, name: str, reserved_topics: frozenset[str] = frozenset()) -> Router:
-        return Router(self._mapping(f"outboxes.{name}"), reserved_topics, time.time)
-
-    def _mapping(self, where: str) -> Mapping:
-        from relayd.settings.translation import translate  # which imports this module
-
-        return translate(self, where)
+        return Router(translate(self, f"outboxes.{name}"), reserved_topics, time.time)

@@ -1,16 +1,21 @@
 """Turn an outbox's settings into the core's mapping, with defaults applied and named fields written out."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 from datetime import UTC
+from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
 from relayd.mapping import model
 from relayd.mapping.model import Condition, Expression, Header, Mapping, Name, Route, Shape
 from relayd.mapping.syntax import FieldPath, is_template, parse_field, parse_template
-from relayd.settings.outboxes import CloudEvents, Headers, OutboxSettings, RouteSettings
 from relayd.settings.section import listed
 from relayd.settings.values import DebeziumEncoding, Derived, Expectation, Test, Value
+
+if TYPE_CHECKING:
+    from relayd.settings.outboxes import CloudEvents, Headers, OutboxSettings, RouteSettings
 
 # Python's compiler takes only so much nesting, and named fields that repeat each other multiply.
 _MAX_DEPTH = 32
