@@ -14,8 +14,8 @@ import random
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -95,10 +95,8 @@ class _Schedule:
     def start_failed(self, error: Exception) -> None:
         """A server failed while the loop was finding where to start in a partition."""
         self._failed_starts += 1
-        limit = self._retry.max_attempts
-        if isinstance(error, Unusable | NotInTransaction | OffsetsLost) or (
-            limit is not None and self._failed_starts >= limit
-        ):
+        exhausted = self._retry.max_attempts is not None and self._failed_starts >= self._retry.max_attempts
+        if exhausted or isinstance(error, Unusable | NotInTransaction | OffsetsLost):
             raise error
         log.error(
             "Finding where to start failed with %s; it will be tried again. %s",
@@ -214,12 +212,10 @@ class _ConfluentOffsets:
                     self._next[partition] = position.offset
             current[partition] = self._next[partition]
         if changed := self._offsets.unsaved(current):
-            try:
+            with _upkeep("Saving offsets"):
                 with self._db.transaction() as conn:
                     run(conn, partial(self._ledger.save_offsets, self._offsets.group, changed))
                 self._offsets.saved(changed)
-            except Exception as error:
-                _upkeep_failed("Saving offsets", error)
 
 
 class _AiokafkaOffsets:
@@ -266,12 +262,10 @@ class _AiokafkaOffsets:
                         current[partition] = await consumer.position(partition)
         if changed := self._offsets.unsaved(current):
             committed = await _commit(consumer, changed)
-            try:
+            with _upkeep("Saving offsets"):
                 async with self._db.transaction_async() as conn:
                     await run_async(conn, partial(self._ledger.save_offsets, self._offsets.group, changed))
                 self._offsets.saved(changed if committed else {})
-            except Exception as error:
-                _upkeep_failed("Saving offsets", error)
 
     @staticmethod
     async def _bounds(consumer: Any, partition: Partition) -> tuple[int, int]:
@@ -326,11 +320,8 @@ def consume(
         while not (stop and stop.is_set()):
             offsets.save(consumer)
             if schedule.take_eviction():
-                try:
-                    with db.transaction() as conn:
-                        schedule.evicted(inbox.evict(conn, limit=_EVICT_AT_ONCE))
-                except Exception as error:
-                    _upkeep_failed("Evicting old receipts", error)
+                with _upkeep("Evicting old receipts"), db.transaction() as conn:
+                    schedule.evicted(inbox.evict(conn, limit=_EVICT_AT_ONCE))
             if due := schedule.take_due():
                 consumer.resume([TopicPartition(*partition) for partition in due])
             if (message := consumer.poll(_POLL_SECONDS)) is None:
@@ -421,11 +412,9 @@ async def consume_async(
         while not (stop and stop.is_set()):
             await offsets.save(consumer)
             if schedule.take_eviction():
-                try:
+                with _upkeep("Evicting old receipts"):
                     async with db.transaction_async() as conn:
                         schedule.evicted(await inbox.evict_async(conn, limit=_EVICT_AT_ONCE))
-                except Exception as error:
-                    _upkeep_failed("Evicting old receipts", error)
             due = schedule.take_due()
             consumer.resume(*(partition for partition in consumer.assignment() if partition in due))
             try:
@@ -481,10 +470,15 @@ def _need_finished(result: object) -> None:
         )
 
 
-def _upkeep_failed(work: str, error: Exception) -> None:
-    if isinstance(error, Unusable):
-        raise error
-    log.warning("%s failed with %s; it will be tried again.", work, type(error).__qualname__)
+@contextmanager
+def _upkeep(work: str) -> Iterator[None]:
+    """Periodic work, whose failure is logged and does not stop the loop."""
+    try:
+        yield
+    except Unusable:
+        raise
+    except Exception as error:
+        log.warning("%s failed with %s; it will be tried again.", work, type(error).__qualname__)
 
 
 def _traced(inbox: Inbox, record: Record) -> AbstractContextManager[None]:

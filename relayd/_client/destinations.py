@@ -129,9 +129,7 @@ class TableDestination:
                 normal = to_json(json.loads(text, parse_int=str, parse_float=str))
                 normal.encode()
         except (ValueError, RecursionError):
-            found = (
-                "bytes that are not JSON" if column.type.startswith("json") else "bytes that are not UTF-8"
-            )
+            found = f"bytes that are not {'JSON' if column.type.startswith('json') else 'UTF-8'}"
         else:
             if "\0" not in text and not (column.type == "jsonb" and holds_nul(normal)):
                 return text

@@ -28,15 +28,8 @@ class Record:
         if callable(getattr(message, "error", None)):
             if error := message.error():
                 raise UsageError(f"The message is an error report, not a record ({error}); check .error().")
-            headers = dict(message.headers() or ())
-            return cls(
-                message.topic(),
-                message.partition(),
-                message.offset(),
-                message.key(),
-                message.value(),
-                headers,
-            )
+            place = message.topic(), message.partition(), message.offset()
+            return cls(*place, message.key(), message.value(), dict(message.headers() or ()))
         if not hasattr(message, "headers"):
             raise UsageError(
                 f"Got {type(message).__qualname__}; needed a confluent-kafka or aiokafka message."

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from relayd.cli.options import AsJson, Config, DryRun, Yes, load
-from relayd.cli.terminal import complain, confirm, print_json, print_table, printable
+from relayd.cli.terminal import complain, confirm, print_json, print_table, say
 from relayd.errors import CommandError, ConfigError
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ Topic = Annotated[
     str | None, typer.Option("--topic", metavar="TOPIC", help="Only those that wait for this topic.")
 ]
 Cause = Annotated[str | None, typer.Option("--cause", metavar="CAUSE", help="Only those with this cause.")]
+Limit = Annotated[int, typer.Option(min=0, metavar="N", help="Show at most this many; 0 for all.")]
 Everything = Annotated[bool, typer.Option("--all", help="Every dead letter.")]
 
 
@@ -85,7 +86,7 @@ def list_(
     key: Key = None,
     topic: Topic = None,
     cause: Cause = None,
-    limit: Annotated[int, typer.Option(min=0, metavar="N", help="Show at most this many; 0 for all.")] = 1000,
+    limit: Limit = 1000,
     as_json: AsJson = False,
 ) -> None:
     """List dead letters, oldest first."""
@@ -100,7 +101,7 @@ def show(
     key: Key = None,
     topic: Topic = None,
     cause: Cause = None,
-    limit: Annotated[int, typer.Option(min=0, metavar="N", help="Show at most this many; 0 for all.")] = 20,
+    limit: Limit = 20,
     as_json: AsJson = False,
 ) -> None:
     """Show dead letters whole, payload included, and who did what to them. Settled ones keep that history."""
@@ -122,15 +123,12 @@ def show(
         row = dead_letter.pop("row")
         for name, value in dead_letter.items():
             if value not in (None, []):
-                print(
-                    f"{name.replace('_', ' '):13}{printable(', '.join(value) if name == 'done' else value)}"
-                )
-        print(
-            "row",
-            *(f"  {printable(n)} = {'NULL' if v is None else printable(v)}" for n, v in row.items()),
-            "",
-            sep="\n",
-        )
+                text = ", ".join(value) if name == "done" else value
+                say(f"{name.replace('_', ' '):13}{text}")
+        print("row")
+        for name, value in row.items():
+            say(f"  {name} = {'NULL' if value is None else value}")
+        print()
     if audit:
         print_table(
             ("WHEN", "ROLE", "FROM", "ACTION", "EVENT ID", "TOPIC", "MENDED", "OUTCOME"),
@@ -161,13 +159,8 @@ def retry(
     as_json: AsJson = False,
 ) -> None:
     """Have the active relay try these again, through today's routes. The queues behind them follow."""
-    from relayd.deadletters.commands import parse_changes
-
     selection = _select(ids, key, topic, cause)
-    with _store(config) as (conn, slot):
-        _require_choice(conn, slot, selection, everything)
-        changes = parse_changes(conn, slot, selection, assignments or [], nulls or [])
-        _act(conn, slot, selection, "retry", changes, dry_run, yes, as_json)
+    _act("retry", config, selection, everything, dry_run, yes, as_json, assignments, nulls)
 
 
 @app.command()
@@ -183,59 +176,47 @@ def discard(
     as_json: AsJson = False,
 ) -> None:
     """Give these events up for good. The queues behind them are released."""
-    selection = _select(ids, key, topic, cause)
-    with _store(config) as (conn, slot):
-        _require_choice(conn, slot, selection, everything)
-        _act(conn, slot, selection, "discard", {}, dry_run, yes, as_json)
-
-
-def _require_choice(conn: "Connection", slot: str, selection: "Selection", everything: bool) -> None:
-    from relayd.deadletters import queries
-
-    if (selection == _select(None, None, None, None)) != everything:
-        raise ConfigError(["Choose dead letters by id, --key, --topic or --cause; or else pass --all."])
-    if unknown := queries.unmatched(conn, slot, selection):
-        raise CommandError(f"No dead letter matches {', '.join(unknown[:10])}. {_HOW_TO_NAME}")
+    _act("discard", config, _select(ids, key, topic, cause), everything, dry_run, yes, as_json)
 
 
 def _act(
-    conn: "Connection",
-    slot: str,
-    selection: "Selection",
     verb: str,
-    changes: dict[str, str | None],
+    config: Path | None,
+    selection: "Selection",
+    everything: bool,
     dry_run: bool,
     yes: bool,
     as_json: bool,
+    assignments: list[str] | None = None,
+    nulls: list[str] | None = None,
 ) -> None:
-    from relayd.deadletters import queries
-    from relayd.deadletters.commands import await_outcomes
+    from relayd.deadletters import commands, queries
 
-    # Those that arrive while the question is open were not agreed to.
-    selection = selection._replace(last=queries.last_letter(conn, slot))
-    count = queries.count(conn, slot, selection)
-    if dry_run:
-        complain(f"Would {verb} {count}:")
-        _print_entries(conn, slot, selection, 1000, as_json)
-        return
-    if count and (len(selection.event_ids) != 1 or count > 1):
-        confirm(f"{verb.capitalize()} {count} dead letters?", yes)
-    outcomes = await_outcomes(conn, slot, queries.request(conn, slot, selection, verb, changes))
+    with _store(config) as (conn, slot):
+        if (selection == queries.Selection()) != everything:
+            raise ConfigError(["Choose dead letters by id, --key, --topic or --cause; or else pass --all."])
+        if unknown := queries.unmatched(conn, slot, selection):
+            raise CommandError(f"No dead letter matches {', '.join(unknown[:10])}. {_HOW_TO_NAME}")
+        changes = commands.parse_changes(conn, slot, selection, assignments or [], nulls or [])
+        # Leave out dead letters that arrive while the prompt is open: the user has not agreed to them.
+        selection = selection._replace(last=queries.last_letter(conn, slot))
+        count = queries.count(conn, slot, selection)
+        if dry_run:
+            complain(f"Would {verb} {count}:")
+            _print_entries(conn, slot, selection, 1000, as_json)
+            return
+        if count and (len(selection.event_ids) != 1 or count > 1):
+            confirm(f"{verb.capitalize()} {count} dead letters?", yes)
+        outcomes = commands.await_outcomes(conn, slot, queries.request(conn, slot, selection, verb, changes))
     named = {outcome or "requested": number for outcome, number in outcomes.items()}
-    waiting = {
-        name: number for name, number in named.items() if name not in ("sent", "dropped", "discarded", "gone")
-    }
+    waiting = named.keys() - {"sent", "dropped", "discarded", "gone"}
     if as_json:
         print_json(named)
     else:
-        words = (
-            f"{n} still waiting ({name})" if name in waiting else f"{n} {name}" for name, n in named.items()
-        )
+        words = (f"{n} still waiting ({why})" if why in waiting else f"{n} {why}" for why, n in named.items())
         print(", ".join(words) or "No dead letter matches.")
     if None in outcomes:
-        complain(
-            "No relay has acted on the request yet. It is kept, and the next active relay carries it out."
-        )
+        complain("No relay has acted on the request yet. It is kept for the next active relay.")
     elif waiting:
         complain("`relayd dead-letters show ID` says why.")
         raise typer.Exit(1)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from relayd.cli.options import AsJson, Config, load
-from relayd.cli.terminal import complain, print_json, printable
+from relayd.cli.terminal import complain, print_json, printable, say
 from relayd.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -94,17 +94,12 @@ def _entries(event: "PreviewedRow") -> list[dict[str, Any]]:
         "value": _as_json(event.record.value),
         "timestamp": event.record.timestamp or None,
     }
-    return [
-        entry
-        | {"topic": to.topic, "partition": to.partition}
-        | record
-        | (
-            {"outcome": "dead_letter", "cause": to.rejection.cause, "detail": to.rejection.detail}
-            if to.rejection
-            else {}
-        )
-        for to in event.destinations
-    ]
+    entries = []
+    for to in event.destinations:
+        entries.append(entry | {"topic": to.topic, "partition": to.partition} | record)
+        if to.rejection:
+            entries[-1].update(outcome="dead_letter", cause=to.rejection.cause, detail=to.rejection.detail)
+    return entries
 
 
 def _shown(value: bytes | None, if_null: str = "(null)") -> str:
@@ -115,9 +110,8 @@ def _shown(value: bytes | None, if_null: str = "(null)") -> str:
 
 
 def _print_event(event: "PreviewedRow") -> None:
-    lines = [
-        ("route", f"outboxes.{event.outbox}.routes[{event.route}]" if event.route is not None else "(none)")
-    ]
+    route = "(none)" if event.route is None else f"outboxes.{event.outbox}.routes[{event.route}]"
+    lines = [("route", route)]
     if event.verdict:
         lines.append(("dead letter", f"{event.verdict.cause}: {event.verdict.detail}"))
     elif event.record is None:
@@ -126,25 +120,17 @@ def _print_event(event: "PreviewedRow") -> None:
         key, timestamp = event.record.key, event.record.timestamp
         for to in event.destinations:
             unknown = "(any)" if key is None else "(unknown)"
-            lines += [
-                ("topic", to.topic),
-                ("partition", unknown if to.partition is None else str(to.partition)),
-            ]
+            partition = unknown if to.partition is None else str(to.partition)
+            lines += [("topic", to.topic), ("partition", partition)]
             if to.rejection:
                 lines.append(("dead letter", f"{to.rejection.cause}: {to.rejection.detail}"))
         lines.append(("key", _shown(key, "(none)")))
         if timestamp:
-            lines.append(
-                (
-                    "timestamp",
-                    datetime.fromtimestamp(timestamp / 1000, UTC).isoformat(timespec="milliseconds"),
-                )
-            )
+            moment = datetime.fromtimestamp(timestamp / 1000, UTC)
+            lines.append(("timestamp", moment.isoformat(timespec="milliseconds")))
         lines += [("header", f"{name}: {_shown(header)}") for name, header in event.record.headers]
         lines.append(("value", _shown(event.record.value, "(null: a tombstone)")))
-    print(
-        printable(f"event {event.id or '(no id)'}"),
-        *(f"  {name:12}{printable(text)}" for name, text in lines),
-        "",
-        sep="\n",
-    )
+    say(f"event {event.id or '(no id)'}")
+    for name, text in lines:
+        say(f"  {name:12}{text}")
+    print()

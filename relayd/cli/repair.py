@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from relayd.cli.options import AsJson, Config, DryRun, Yes, load
-from relayd.cli.terminal import complain, confirm, print_json, print_table, printable
+from relayd.cli.terminal import complain, confirm, print_json, print_table, say
 from relayd.errors import ConfigError
 from relayd.text import format_count
 
@@ -97,9 +97,8 @@ def verify(
 
     def agree(report: "Report") -> bool:
         if not dry_run:
-            confirm(
-                f"{format_count(report.damage, 'event is', 'events are')} damaged. Send {_plan(report)}?", yes
-            )
+            damaged = format_count(report.damage, "event is", "events are")
+            confirm(f"{damaged} damaged. Send {_plan(report)}?", yes)
         return not dry_run
 
     report = verify.verify(settings, row_filter, limit or None, agree if repair else None)
@@ -149,11 +148,8 @@ def replay(
 
     report = verify.replay(settings, row_filter, to_topic, agree)
     if not as_json:
-        left = [
-            f"{report.counts[v]} {_VERDICTS[v]}"
-            for v in ("in_flight", "held", "discarded", "dropped")
-            if report.counts[v]
-        ]
+        verdicts = ("in_flight", "held", "discarded", "dropped")
+        left = [f"{report.counts[v]} {_VERDICTS[v]}" for v in verdicts if report.counts[v]]
         print(_matches(report) + f" Not replayed: {', '.join(left)}." * bool(left))
     _finish(settings, report, as_json, dry_run)
     if report.obstructed_keys:
@@ -185,9 +181,9 @@ def recover(
     report = recover.recover(settings, dry_run=dry_run, accept_unknown=accept_unknown, agree=agree)
     if not as_json:
         for gap in report.gaps:
-            print(printable(gap))
+            say(gap)
         for unknown in report.unknowns:
-            print(printable(f"Cannot be known{f' (needs {recover.FLAG})' * (not accept_unknown)}: {unknown}"))
+            say(f"Cannot be known{f' (needs {recover.FLAG})' * (not accept_unknown)}: {unknown}")
         if report.gaps:
             missed = format_count(report.counts["missing"], "event was", "events were")
             print(f"{missed} missed, among {format_count(report.rows, 'row')}.")
@@ -221,10 +217,7 @@ def _print_findings(report: "Report") -> None:
         if len(report.findings) < report.damage + report.counts["repeated"]:
             print("These are the first of each kind; `--limit 0` lists all.")
         print()
-    print(
-        f"{format_count(report.rows, 'row')} compared. "
-        + ("Events:" if report.damage else "Nothing is lost.")
-    )
+    print(f"{format_count(report.rows, 'row')} compared.", "Events:" if report.damage else "Nothing is lost.")
     for verdict, words in _VERDICTS.items():
         if report.counts[verdict]:
             print(f"{report.counts[verdict]:>12}  {words}")

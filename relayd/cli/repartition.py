@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from relayd.cli.options import AsJson, Config, DryRun, Yes, load
-from relayd.cli.terminal import confirm, print_json, printable
+from relayd.cli.terminal import confirm, print_json, say
 
 if TYPE_CHECKING:
     from relayd.admin.repartition import Change
@@ -45,11 +45,9 @@ def repartition(
     if as_json:
         print_json(change._asdict())
     elif change.old_partitions == change.new_partitions:
-        print(printable(f"relayd already uses all {change.new_partitions} partitions of {topic}."))
+        say(f"relayd already uses all {change.new_partitions} partitions of {topic}.")
     else:
         verb = "are now" if change.switched else "would be"
-        print(
-            printable(
-                f"Keys of {topic} {verb} hashed over {change.new_partitions} partitions, not {change.old_partitions}."
-            )
+        say(
+            f"Keys of {topic} {verb} hashed over {change.new_partitions} partitions, not {change.old_partitions}."
         )

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from relayd.cli.options import Config, load
-from relayd.cli.terminal import printable
+from relayd.cli.terminal import say
 from relayd.errors import ConfigError
 
 
@@ -47,15 +47,11 @@ def setup(
         return
     if trust_partition:
         trusted = setup.trust_partitions(settings, trust_partition)
-        print(printable(f"The rows of {', '.join(trusted)} now count as delivered."))
+        say(f"The rows of {', '.join(trusted)} now count as delivered.")
         return
     slot_state = setup.set_up(settings, create_table=create_table, adopt=adopt, forget=forget or [])
     sources = ", ".join(outbox.source for outbox in slot_state.outboxes)
-    print(
-        printable(
-            f"Slot {slot_state.slot} is ready, with publication {slot_state.publication}, for {sources}."
-        )
-    )
+    say(f"Slot {slot_state.slot} is ready, with publication {slot_state.publication}, for {sources}.")
     if functions:
         setup.define(settings, functions.values())
-        print(printable(f"Applications can call {', '.join(functions)}."))
+        say(f"Applications can call {', '.join(functions)}.")

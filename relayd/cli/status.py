@@ -57,11 +57,10 @@ def _watch(found: "Status | None", read: Callable[[], "Status"], as_json: bool) 
 
     clear = "\x1b[H\x1b[2J" if sys.stdout.isatty() else ""
     while True:
-        if found:
-            page = (
-                msgspec.json.encode(found).decode() if as_json else f"{clear}{time.ctime()}\n{_text(found)}\n"
-            )
-            print(page, flush=True)
+        if found and as_json:
+            print(msgspec.json.encode(found).decode(), flush=True)
+        elif found:
+            print(f"{clear}{time.ctime()}\n{_text(found)}\n", flush=True)
         started = time.monotonic()
         time.sleep(INTERVAL)
         try:
@@ -69,9 +68,8 @@ def _watch(found: "Status | None", read: Callable[[], "Status"], as_json: bool) 
         except (Fault, psycopg.OperationalError) as fault:
             found = None
             complain(str(fault))
-        time.sleep(
-            4 * (time.monotonic() - started - INTERVAL)
-        )  # counting many dead letters is work for Postgres
+        # Counting many dead letters loads Postgres, so spend at most a fifth of the time reading.
+        time.sleep(4 * (time.monotonic() - started - INTERVAL))
 
 
 def _text(found: "Status") -> str:
@@ -91,10 +89,8 @@ def _lines(found: "Status") -> Iterator[tuple[str, str]]:
         yield "Relay", "none is active"
     if found.lag_bytes is not None and found.retained_bytes is not None:
         yield "Lag", f"{format_bytes(found.lag_bytes)} of WAL, confirmed to {found.confirmed_lsn}"
-        yield (
-            "WAL held",
-            f"{format_bytes(found.retained_bytes)}; {format_bytes(found.wal_bytes_per_second)}/s is written",
-        )
+        rate = format_bytes(found.wal_bytes_per_second)
+        yield "WAL held", f"{format_bytes(found.retained_bytes)}; {rate}/s is written"
         yield "Headroom", _headroom(found)
     dead_letters = "none"
     if found.dead_letters:
@@ -114,8 +110,6 @@ def _headroom(found: "Status") -> str:
     room = "" if found.safe_bytes is None else f"{format_bytes(max(found.safe_bytes, 0))} of WAL; "
     if found.headroom_seconds is not None:
         return f"{room}invalidated in {format_seconds(found.headroom_seconds)} if the slot stays where it is"
-    return (
-        f"{room}no WAL is being written"
-        if room
-        else "until the disk is full: max_slot_wal_keep_size is not set"
-    )
+    if room:
+        return f"{room}no WAL is being written"
+    return "until the disk is full: max_slot_wal_keep_size is not set"

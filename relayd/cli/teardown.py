@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from relayd.cli.options import AsJson, Config, DryRun, Yes, load
-from relayd.cli.terminal import complain, confirm, print_json, printable
+from relayd.cli.terminal import complain, confirm, print_json, say
 from relayd.errors import CommandError
 
 if TYPE_CHECKING:
@@ -55,11 +55,9 @@ def _report(dry_run: bool, removed: list[str], kept: list[str], failed: list[str
     if as_json:
         print_json({"dry_run": dry_run, "removed": removed, "kept": kept, "failed": failed})
         return
-    verbs = (
-        ("Would remove", "Would keep", "Cannot remove")
-        if dry_run
-        else ("Removed", "Kept", "Could not remove")
-    )
+    verbs = ("Removed", "Kept", "Could not remove")
+    if dry_run:
+        verbs = ("Would remove", "Would keep", "Cannot remove")
     for verb, things in zip(verbs, (removed, kept, failed), strict=True):
         for what in things:
-            print(printable(f"{verb} {what}"))
+            say(f"{verb} {what}")

@@ -1,4 +1,4 @@
-"""Printing and asking. Row data is shown as text, and never drives the terminal."""
+"""Output and prompts. Control characters are escaped, so row data cannot control the terminal."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -16,6 +16,10 @@ def printable(value: object, keep: str = "") -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
+
+
+def say(message: str) -> None:
+    print(printable(message))
 
 
 def complain(message: str) -> None:
@@ -45,7 +49,7 @@ def confirm(question: str, yes: bool) -> None:
         agreed = typer.confirm(question, err=True)
     except typer.Abort:
         raise ConfigError(
-            ["\nNothing was done: there was no answer. Pass --yes to go ahead unasked."]
+            ["\nNothing was done: there was no answer. Pass --yes to skip the question."]
         ) from None
     if not agreed:
         complain("Nothing was done.")

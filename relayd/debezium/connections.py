@@ -43,9 +43,8 @@ def postgres_settings(connector: Options) -> dict[str, Any]:
             "Put the DSN in RELAYD_POSTGRES__DSN, and add database.sslpassword to it as sslpassword."
         )
     user, host, port, name = (known.pop(part, "") for part in ("user", "hostname", "port", "dbname"))
-    address = (
-        (f"{quote(user, safe='')}@" if user else "") + quote(host, safe="[]:,") + (f":{port}" if port else "")
-    )
+    login = f"{quote(user, safe='')}@" if user else ""
+    address = login + quote(host, safe="[]:,") + (f":{port}" if port else "")
     query = f"?{urlencode(known, safe='/', quote_via=quote)}" if known else ""
     settings = {"dsn": f"postgresql://{address}/{quote(name, safe='')}{query}"}
 
@@ -74,29 +73,25 @@ def kafka_settings(connector: Options, worker: Options | None) -> dict[str, Any]
         return next((layer for layer in layers if layer.raw(name)), layers[0])
 
     def known(name: str, variable: str) -> str:
-        if is_placeholder(value := owner(name).raw(name)):
+        if is_placeholder(value := raw(name)):
             steps.append(f"Set {variable} to the value of {owner(name).prefix}{name}.")
             return ""
         return value
 
-    partitioner = owner("partitioner.class").raw("partitioner.class")
-    if partitioner and not partitioner.endswith(".internals.DefaultPartitioner"):
-        owner("partitioner.class").refuse(
-            "partitioner.class", "chooses partitions in a way that relayd cannot follow"
-        )
-    if owner("partitioner.ignore.keys").flag("partitioner.ignore.keys"):
-        owner("partitioner.ignore.keys").refuse(
-            "partitioner.ignore.keys", "scatters a key, and relayd keeps it in order"
-        )
-    if owner("interceptor.classes").raw("interceptor.classes"):
-        connector.report.differences.append(
-            "interceptor.classes are Java, so what they add to records is not sent."
-        )
+    def raw(name: str) -> str:
+        return owner(name).raw(name)
+
+    if raw(name := "partitioner.class") and not raw(name).endswith(".internals.DefaultPartitioner"):
+        owner(name).refuse(name, "chooses partitions in a way that relayd cannot follow")
+    if owner(name := "partitioner.ignore.keys").flag(name):
+        owner(name).refuse(name, "scatters a key, and relayd keeps it in order")
+    if raw("interceptor.classes"):
+        connector.differs("interceptor.classes are Java, so what they add to records is not sent.")
 
     settings: dict[str, Any] = {}
     if servers := known("bootstrap.servers", "RELAYD_KAFKA__BOOTSTRAP_SERVERS"):
         settings["bootstrap_servers"] = servers
-    elif not owner("bootstrap.servers").raw("bootstrap.servers"):
+    elif not raw("bootstrap.servers"):
         steps.append("Set RELAYD_KAFKA__BOOTSTRAP_SERVERS to the worker's bootstrap.servers.")
     properties = {
         ours: value
@@ -109,11 +104,11 @@ def kafka_settings(connector: Options, worker: Options | None) -> dict[str, Any]
         owner("sasl.mechanism").refuse("sasl.mechanism", "AWS_MSK_IAM is not supported")
     elif re.fullmatch("PLAIN|SCRAM.*", properties.get("sasl.mechanism", "")):
         steps.append("Set RELAYD_KAFKA__USERNAME and RELAYD_KAFKA__PASSWORD to those in sasl.jaas.config.")
-    elif "sasl.mechanism" in properties or owner("sasl.jaas.config").raw("sasl.jaas.config"):
+    elif "sasl.mechanism" in properties or raw("sasl.jaas.config"):
         steps.append("Put librdkafka's equivalents of sasl.jaas.config under kafka.properties.")
-    if any(owner(name).raw(name) for name in ("ssl.truststore.location", "ssl.truststore.certificates")):
+    if any(raw(name) for name in ("ssl.truststore.location", "ssl.truststore.certificates")):
         steps.append("Export the trust store as PEM, and name it in kafka.properties as ssl.ca.location.")
-    if any(owner(name).raw(name) for name in ("ssl.keystore.location", "ssl.keystore.key")):
+    if any(raw(name) for name in ("ssl.keystore.location", "ssl.keystore.key")):
         steps.append(
             "Export the key store as PEM, name it in kafka.properties as ssl.certificate.location and "
             "ssl.key.location, and put its password in RELAYD_KAFKA__PROPERTIES__SSL_KEY_PASSWORD."
@@ -130,8 +125,6 @@ def _topic_creation(connector: Options) -> dict[str, Any]:
             "relayd gives every topic that it creates the same partitions and replication, and no other "
             "settings. Create beforehand those that need the rest of topic.creation.*."
         )
-    return (
-        {"create_topics": dict(zip(("partitions", "replication"), map(int, counts), strict=True))}
-        if simple
-        else {}
-    )
+    if not simple:
+        return {}
+    return {"create_topics": {"partitions": int(counts[0]), "replication": int(counts[1])}}

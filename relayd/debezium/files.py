@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from relayd.errors import ConfigError
 from relayd.mapping.functions import parse_properties
@@ -12,12 +12,10 @@ from relayd.settings.yaml_file import read_bytes, read_documents
 Properties: TypeAlias = dict[str, str]
 
 
-class ConnectFiles(NamedTuple):
-    connector: Properties
-    worker: Properties | None
-
-
-def read_connect_files(connector_path: Path, worker_path: Path | None) -> ConnectFiles:
+def read_connect_files(
+    connector_path: Path, worker_path: Path | None
+) -> tuple[Properties, Properties | None]:
+    """The settings of the connector, and of its worker if they were given."""
     documents = _documents(connector_path)
     connectors = [c for c in map(_connector, documents) if c is not None]
     if len(connectors) != 1:
@@ -38,7 +36,7 @@ def read_connect_files(connector_path: Path, worker_path: Path | None) -> Connec
         raise ConfigError(
             [f"{worker_path or connector_path}: holds {len(workers)} workers; keep this connector's"]
         )
-    return ConnectFiles(connectors[0], workers[0] if workers else None)
+    return connectors[0], workers[0] if workers else None
 
 
 def _documents(path: Path) -> list[dict[str, Any]]:
@@ -77,13 +75,9 @@ def _flat(settings: dict[str, Any]) -> Properties:
     """Connect turns every value into trimmed text. A key with nothing after it in YAML is null."""
 
     def text(value: Any) -> str:
-        return (
-            ",".join(map(text, value))
-            if isinstance(value, list)
-            else value
-            if isinstance(value, str)
-            else json.dumps(value)
-        )
+        if isinstance(value, list):
+            return ",".join(map(text, value))
+        return value if isinstance(value, str) else json.dumps(value)
 
     return {name: text(value).strip() for name, value in settings.items() if value not in (None, {})}
 

@@ -6,7 +6,7 @@ It never guesses: whatever it cannot determine or reproduce is a problem that na
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from relayd.debezium.connections import kafka_settings, postgres_settings
 from relayd.debezium.files import read_connect_files
@@ -25,16 +25,14 @@ _ALWAYS_DIFFERENT = [
 ]
 
 
-class Imported(NamedTuple):
-    notes: str  # YAML comments
-    config: str
-
-
-def import_debezium(connector_path: Path, worker_path: Path | None, tables: Sequence[str] = ()) -> Imported:
-    files = read_connect_files(connector_path, worker_path)
+def import_debezium(
+    connector_path: Path, worker_path: Path | None, tables: Sequence[str] = ()
+) -> tuple[str, str]:
+    """Notes for the user, as YAML comments, and the config."""
+    connector_settings, worker_settings = read_connect_files(connector_path, worker_path)
     report = ImportReport()
-    connector = Options(files.connector, report)
-    worker = None if files.worker is None else Options(files.worker, report)
+    connector = Options(connector_settings, report)
+    worker = None if worker_settings is None else Options(worker_settings, report)
     if (kind := connector.text("connector.class")) not in _CONNECTORS:
         raise ConfigError([f"{connector_path}: connector.class: {kind} is not Debezium's Postgres connector"])
     _refuse_changes_to_rows(connector)
@@ -54,7 +52,7 @@ def import_debezium(connector_path: Path, worker_path: Path | None, tables: Sequ
     notes += "".join(as_comment(step, "#  - ", "#    ") for step in dict.fromkeys(report.steps))
     notes += "#\n" + as_comment("Topic, partition, key, value and headers are Debezium's, except:")
     differences = dict.fromkeys([*_ALWAYS_DIFFERENT, *report.differences])
-    return Imported(notes + "".join(as_comment(d, "#  - ", "#    ") for d in differences), as_yaml(config))
+    return notes + "".join(as_comment(d, "#  - ", "#    ") for d in differences), as_yaml(config)
 
 
 def _refuse_changes_to_rows(connector: Options) -> None:
@@ -66,9 +64,7 @@ def _refuse_changes_to_rows(connector: Options) -> None:
     if "c" in connector.items("skipped.operations"):
         connector.refuse("skipped.operations", "skips inserts, so this connector relays nothing")
     if connector.raw("heartbeat.interval.ms", "0") != "0" or connector.flag("provide.transaction.metadata"):
-        connector.report.differences.append(
-            "Nothing is written to Debezium's heartbeat or transaction topics."
-        )
+        connector.differs("Nothing is written to Debezium's heartbeat or transaction topics.")
 
 
 def _outboxes(connector: Options, worker: Options | None, tables: Sequence[str]) -> dict[str, Any]:
@@ -110,12 +106,8 @@ def _outboxes(connector: Options, worker: Options | None, tables: Sequence[str])
                 f"Check the letter case of {sql_name}: Debezium ignores it, and SQL does not."
             )
         topic = f"{prefix}.{schema or 'public'}.{name}"
-        add(
-            name,
-            {"table": sql_name, "existing_rows": "skip"},
-            topic,
-            topic if named_as_usual and not adjusted else None,
-        )
+        schema_name = topic if named_as_usual and not adjusted else None
+        add(name, {"table": sql_name, "existing_rows": "skip"}, topic, schema_name)
     return outboxes
 
 
@@ -128,9 +120,7 @@ def _transforms(connector: Options) -> tuple[list[Options], bool]:
             routers.append(transform)
         elif kind == _MESSAGE_DECODER and not routers:
             decodes_messages = True
-            connector.report.differences.append(
-                "A message keeps the nulls and empty arrays that Debezium drops."
-            )
+            connector.differs("A message keeps the nulls and empty arrays that Debezium drops.")
         else:
             transform.refuse(
                 "type", f"{kind or 'a transform with no type'} is not supported; only the event router is"

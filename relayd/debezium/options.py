@@ -62,5 +62,8 @@ class Options:
     def flag(self, name: str, default: bool = False) -> bool:
         return self.choice(name, ("true", "false"), str(default).lower()) == "true"
 
+    def differs(self, how: str) -> None:
+        self.report.differences.append(how)
+
     def refuse(self, name: str, problem: str) -> None:
         self.report.problems.append(f"{self.prefix}{name}: {problem}")

@@ -51,7 +51,7 @@ def encodings(connector: Options, worker: Options | None) -> dict[str, dict[str,
         # A converter's options come from wherever its class does.
         owner = connector if connector.raw(name) or worker is None else worker
         if owner is not connector and (stray := connector.under(name).names()):
-            connector.report.differences.append(
+            connector.differs(
                 f"{name}.{stray[0]} is ignored, as in Kafka Connect: the connector does not set {name}."
             )
         if owner.raw(name):
@@ -60,11 +60,8 @@ def encodings(connector: Options, worker: Options | None) -> dict[str, dict[str,
             # A key or value with no converter is refused here; as JSON, it draws no second refusal later.
             found[slot] = {"converter": "header" if slot == "header" else "json"} | modes
             if slot != "header":
-                where = (
-                    "nor in the worker's file"
-                    if worker
-                    else "so the worker's applies. Pass its file with --worker"
-                )
+                advice = "so the worker's applies. Pass its file with --worker"
+                where = "nor in the worker's file" if worker else advice
                 connector.refuse(name, f"is not set in the connector, {where}")
             elif worker is None:
                 connector.report.steps.append(
@@ -72,13 +69,12 @@ def encodings(connector: Options, worker: Options | None) -> dict[str, dict[str,
                     "import again with --worker."
                 )
     if found["value"]["converter"] == "string" and "binary_handling_mode" not in modes:
-        connector.report.differences.append(
+        connector.differs(
             "A bytea payload is sent as its bytes, where StringConverter sends Java's debugging text."
         )
-    if modes.get("time_precision_mode") == "connect" and any(
-        e["converter"] in ("string", "header") for e in found.values()
-    ):
-        connector.report.differences.append(
+    sends_text = any(encoding["converter"] in ("string", "header") for encoding in found.values())
+    if sends_text and modes.get("time_precision_mode") == "connect":
+        connector.differs(
             "With time.precision.mode=connect, a time column in a header or a plain string "
             "is a number here, where Kafka Connect writes Java's text for a date."
         )
@@ -111,10 +107,8 @@ def _converter(owner: Options, name: str) -> dict[str, Any]:
 
 
 def _encoded(column: str, encoding: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "field": spell_field(column),
-        "debezium": dict(encoding) if len(encoding) > 1 else encoding["converter"],
-    }
+    setting = dict(encoding) if len(encoding) > 1 else encoding["converter"]
+    return {"field": spell_field(column), "debezium": setting}
 
 
 def outbox_mapping(
@@ -143,13 +137,13 @@ def outbox_mapping(
         mapping["partition"] = spell_field([*placed["partition"].values()][-1])
     if timestamp := router.text("table.field.event.timestamp"):
         mapping["timestamp"] = spell_field(timestamp)
-        router.report.differences.append(
+        router.differs(
             f"{timestamp} may be any time column. Debezium 3.6 crashes on a timestamptz or a bigint."
         )
     mapping["routes"] = [{"topic": _topic(router, route_column)}]
     for name in router.names():
         if name not in router.read | _WITHOUT_EFFECT:
-            router.report.differences.append(f"{router.prefix}{name} is ignored, as Debezium ignores it.")
+            router.differs(f"{router.prefix}{name} is ignored, as Debezium ignores it.")
     return mapping
 
 
@@ -167,9 +161,7 @@ def _placements(router: Options, id_column: str) -> dict[str, dict[str, str]]:
         if place == "partition" or name not in taken:
             placed[place][name] = column
         elif taken[name] == column:
-            router.report.differences.append(
-                f"Debezium sends the {place} {name!r} twice; relayd sends it once."
-            )
+            router.differs(f"Debezium sends the {place} {name!r} twice; relayd sends it once.")
         else:
             router.refuse(
                 setting, f"gives the {place} {name!r} two values, and relayd sends one for each name"
@@ -187,10 +179,8 @@ def _value(
     encoding = dict(encoding)
     expands = router.flag("table.expand.json.payload")
     versioned = router.text("table.field.event.schema.version")
-    if (
-        router.choice("field.name.adjustment.mode", ("none", "avro", "avro_unicode"), "none") != "none"
-        and expands
-    ):
+    adjustment = router.choice("field.name.adjustment.mode", ("none", "avro", "avro_unicode"), "none")
+    if expands and adjustment != "none":
         router.refuse("field.name.adjustment.mode", "renames the payload's members, which relayd does not do")
     if (expands or envelope) and not encoding["converter"].startswith("json"):
         router.refuse(
@@ -200,7 +190,7 @@ def _value(
         )
     if expands:
         encoding["expand_json"] = True
-        router.report.differences.append(
+        router.differs(
             "JSON expansion keeps the nulls, empty arrays and digits that Debezium drops, and expands "
             "payloads that crash it or, from 3.7, stay strings. The objects of an array keep their own "
             "members: no nulls are added."
@@ -219,16 +209,15 @@ def _value(
                 "topic.prefix, the default topic.naming.strategy and no schema.name.adjustment.mode",
             )
         encoding["envelope_name"] = f"{spell_constant(schema_name or '')}.{{{route_column}}}.Value"
-        router.report.differences.append(
+        router.differs(
             "The envelope's schema is named after each row's route value; Debezium may reuse an earlier one."
         )
     return _encoded(router.text("table.field.event.payload", "payload"), encoding)
 
 
 def java_pattern(options: Options, name: str, default: str = "") -> re.Pattern[str] | None:
-    text = re.sub(
-        r"\\k<(\w+)>", r"(?P=\1)", re.sub(r"\(\?<(?=[A-Za-z])", "(?P<", options.text(name, default))
-    )
+    text = re.sub(r"\(\?<(?=[A-Za-z])", "(?P<", options.text(name, default))
+    text = re.sub(r"\\k<(\w+)>", r"(?P=\1)", text)
     text = re.sub(r"\\Q(.*?)(?:\\E|$)", lambda quoted: re.escape(quoted[1]), text)
     try:
         with warnings.catch_warnings(action="error"):  # Python only warns of Java's [a&&b] and [[a]b]

@@ -115,11 +115,8 @@ def _shape(value: Any) -> _Shape:
     if kind is int:
         return "int32" if -(2**31) <= value < 2**31 else "int64" if -(2**63) <= value < 2**63 else _NO_SCHEMA
     if kind is dict:
-        return (
-            "struct",
-            tuple([(name, _SCALARS.get(type(v)) or _shape(v)) for name, v in value.items()]),
-            True,
-        )
+        members = [(name, _SCALARS.get(type(v)) or _shape(v)) for name, v in value.items()]
+        return "struct", tuple(members), True
     if kind is not list:
         return _SCALARS[kind]
     shapes = list(dict.fromkeys([_shape(element) for element in value if element is not None]))

@@ -133,12 +133,10 @@ def _binary(settings: Debezium) -> ConnectType:
         return _string(lambda value: value[2:], placeholder=None)
     encode = base64.urlsafe_b64encode if settings.binary == "base64-url-safe" else to_base64
     encoded = _string(lambda value: encode(unhex(value)), placeholder=None)
+    if settings.binary != "bytes":
+        return encoded
     # StringConverter writes a Java buffer's debugging text, with none of the data. relayd writes the bytes.
-    return (
-        replace(encoded, type="bytes", text=unhex, header=encoded.text)
-        if settings.binary == "bytes"
-        else encoded
-    )
+    return replace(encoded, type="bytes", text=unhex, header=encoded.text)
 
 
 def _unscaled(number: Decimal, scale: int) -> bytes:

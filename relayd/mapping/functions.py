@@ -181,10 +181,8 @@ def moment(value: bytes, zone: tzinfo, what: str) -> datetime:
     try:
         if number := _EPOCH_NUMBER.fullmatch(value):
             if 0 < int(number[1]) < _LEAST_MILLISECONDS:
-                fail(
-                    Reason.BAD_VALUE,
-                    f"{what} is too small for milliseconds since 1970; use `decode: epoch_seconds`",
-                )
+                advice = "use `decode: epoch_seconds`"
+                fail(Reason.BAD_VALUE, f"{what} is too small for milliseconds since 1970; {advice}")
             return EPOCH + int(number[1]) * MILLISECOND
         found = datetime.fromisoformat(value.decode())
         return (found if found.tzinfo else found.replace(tzinfo=zone)).astimezone(UTC)

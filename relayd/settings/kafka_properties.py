@@ -41,9 +41,8 @@ _ALIASES = {
     "message.send.max.retries": "retries",
     "metadata.broker.list": "bootstrap.servers",
 }
-_CREDENTIALS = "set sasl.mechanism here, and kafka.username and kafka.password"
 _JAVA = {
-    "sasl.jaas.config": _CREDENTIALS,
+    "sasl.jaas.config": "set sasl.mechanism here, and kafka.username and kafka.password",
     "ssl.truststore.location": "use ssl.ca.location, with a PEM file",
     "ssl.truststore.password": "use ssl.ca.location, with a PEM file, which has no password",
     "ssl.truststore.type": "use ssl.ca.location, with a PEM file",
@@ -95,11 +94,8 @@ def property_fault(name: str, value: str) -> str | None:
         return "cannot be set: events would go to a mock broker and be lost"
     if name.endswith("_cb"):
         return f"cannot be set: {_OWN}"
-    if (
-        name in ("max.in.flight", "max.in.flight.requests.per.connection")
-        and value.isdecimal()
-        and int(value) > 5
-    ):
+    limits_in_flight = name in ("max.in.flight", "max.in.flight.requests.per.connection")
+    if limits_in_flight and value.isdecimal() and int(value) > 5:
         return "cannot be above 5, the most with which Kafka keeps records in order"
     if name in _JAVA:
         return f"belongs to the Java client, and relayd uses librdkafka: {_JAVA[name]}"

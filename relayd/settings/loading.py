@@ -110,10 +110,8 @@ def _placeholders(value: Any, at: KeyPath) -> Iterator[tuple[KeyPath, str]]:
             if at or key != "outboxes":
                 yield from _placeholders(member, (*at, key))
     elif isinstance(value, str) and re.search(r"\$\{[A-Za-z_][^{}]*\}", value):
-        yield (
-            at,
-            f"has a ${{...}}, which relayd does not fill in; set the variable {variable_name(at)} instead",
-        )
+        advice = f"set the variable {variable_name(at)} instead"
+        yield at, f"has a ${{...}}, which relayd does not fill in; {advice}"
 
 
 def _stray_outboxes(
@@ -141,9 +139,8 @@ def _unknown_key(at: KeyPath) -> str:
         homes: list[KeyPath] = [(), *((section,) for section in keys_at(())), ("outboxes", "NAME")]
         for home in [*homes, ("outboxes", "NAME", "routes", 0)]:
             if key in keys_at(home):
-                return (
-                    f"unknown key here; it belongs {f'under {format_path(home)}' if home else 'at the top'}"
-                )
+                place = f"under {format_path(home)}" if home else "at the top"
+                return f"unknown key here; it belongs {place}"
         if at[0] == "kafka" and "." in key:
             return "unknown key here; librdkafka's properties belong under kafka.properties"
     return f"unknown key; {suggestion(key, known)}"

@@ -2,7 +2,7 @@
 
 import time
 from graphlib import CycleError, TopologicalSorter
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -15,6 +15,8 @@ from relayd.settings.payload_schemas import PayloadSchema
 from relayd.settings.section import AS_LIST, AS_MAP, AS_TEXT, BY_FORM, Duration, Section, listed
 from relayd.settings.translation import translate
 from relayd.settings.values import Derived, Expectation, FieldText, TextValue, Value
+
+_TABLE_ONLY = ("table", "order_by", "existing_rows", "new_rows", "retention", "renamed_columns")
 
 
 def _header_name(name: str) -> str:
@@ -63,11 +65,12 @@ Headers = dict[HeaderName, TextValue | None]
 Words = Annotated[str, Field(min_length=1)]
 ColumnName = Annotated[str, AfterValidator(_column)]
 _TopicText = Annotated[str, AfterValidator(_topic), AS_TEXT]
-_OneTopic = Annotated[_TopicText | Annotated[Derived, AS_MAP], BY_FORM]
+_Topic = _TopicText | Annotated[Derived, AS_MAP]
 Topics = Annotated[
-    _TopicText | Annotated[Derived, AS_MAP] | Annotated[list[_OneTopic], Field(min_length=1), AS_LIST],
-    BY_FORM,
+    _Topic | Annotated[list[Annotated[_Topic, BY_FORM]], Field(min_length=1), AS_LIST], BY_FORM
 ]
+_SkipOrPublish = Annotated[Literal["skip", "publish"], AS_TEXT]
+_ColumnValues = Annotated[dict[ColumnName, str | None], Field(min_length=1), AS_MAP]
 
 
 class WhereClause(Section):
@@ -79,8 +82,9 @@ class Retention(Section):
     column: ColumnName = "created_at"
 
 
-def _retention(value: Any) -> Any:
-    return {"keep": value} if isinstance(value, str) else value
+_RETENTION_AS_TEXT = BeforeValidator(
+    lambda value: {"keep": value} if isinstance(value, str) else value, json_schema_input_type=str | Retention
+)
 
 
 class CloudEvents(Section):
@@ -154,31 +158,15 @@ class OutboxSettings(Section):
         default_factory=lambda: [RouteSettings(topic="outbox.event.{aggregatetype}")]
     )
     order_by: ColumnName | None = None
-    existing_rows: (
-        Annotated[Annotated[Literal["skip", "publish"], AS_TEXT] | Annotated[WhereClause, AS_MAP], BY_FORM]
-        | None
-    ) = None
-    new_rows: (
-        Annotated[
-            Annotated[Literal["all"], AS_TEXT]
-            | Annotated[dict[ColumnName, str | None], Field(min_length=1), AS_MAP],
-            BY_FORM,
-        ]
-        | None
-    ) = None
-    retention: (
-        Annotated[Retention, BeforeValidator(_retention, json_schema_input_type=str | Retention)] | None
-    ) = None
+    existing_rows: Annotated[_SkipOrPublish | Annotated[WhereClause, AS_MAP], BY_FORM] | None = None
+    new_rows: Annotated[Annotated[Literal["all"], AS_TEXT] | _ColumnValues, BY_FORM] | None = None
+    retention: Annotated[Retention, _RETENTION_AS_TEXT] | None = None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
         if self.messages is None:
             self.table = self.table or "public.outbox"
-        elif extra := [
-            n
-            for n in ("table", "order_by", "existing_rows", "new_rows", "retention", "renamed_columns")
-            if getattr(self, n)
-        ]:
+        elif extra := [name for name in _TABLE_ONLY if getattr(self, name)]:
             raise ValueError(f"has `messages`, which reads no table, so remove {' and '.join(extra)}")
         for headers in (self.headers, *(route.headers for route in self.routes)):
             if self.id is not None and self.id_header is not None and headers.get(self.id_header) is not None:

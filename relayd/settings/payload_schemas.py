@@ -45,12 +45,9 @@ class PayloadSchema:
         if error is None:
             return None
         rule = "/".join(map(str, error.absolute_schema_path))
-        if (
-            error.validator == "required"
-            and isinstance(error.validator_value, list)
-            and isinstance(error.instance, dict)
-        ):
-            rule += f" ({', '.join(name for name in error.validator_value if name not in error.instance)})"
+        wanted, instance = error.validator_value, error.instance
+        if error.validator == "required" and isinstance(wanted, list) and isinstance(instance, dict):
+            rule += f" ({', '.join(name for name in wanted if name not in instance)})"
         return f"fails {self.written} at #/{rule}"
 
     @classmethod
@@ -74,9 +71,7 @@ def _read(path: Path) -> Any:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
-    if not isinstance(schema, dict | bool) or (
-        isinstance(schema, dict) and not isinstance(schema.get("$schema", ""), str)
-    ):
+    if not (isinstance(schema.get("$schema", ""), str) if isinstance(schema, dict) else type(schema) is bool):
         raise ValueError(f"{path} is not a JSON Schema")
     return schema
 
@@ -90,9 +85,7 @@ def _gather(root: Any, path: Path, dialect: Any) -> tuple[Any, str]:
 
     specification = specification_with(dialect.META_SCHEMA["$schema"])
     registry: Any = Registry()
-    pending: list[
-        tuple[str, str, Path]
-    ] = []  # references: as written, resolved, and the file that holds them
+    pending: list[tuple[str, str, Path]] = []  # each $ref as written, as resolved, and its file
     files: dict[str, Path] = {}
     walked: set[int] = set()
 
@@ -103,18 +96,15 @@ def _gather(root: Any, path: Path, dialect: Any) -> tuple[Any, str]:
         walked.add(id(resource.contents))
         for target in map(resource.contents.get, ("$ref", "$dynamicRef")):
             if isinstance(target, str):
-                yield (
-                    target,
-                    urldefrag(base).url + target if target.startswith("#") else urljoin(base, target),
-                )
+                is_local = target.startswith("#")
+                yield target, urldefrag(base).url + target if is_local else urljoin(base, target)
         for inner in resource.subresources():
             yield from walk(inner, base)
 
     def check(schema: Any, file: Path) -> None:
+        own = validators.validator_for(schema, default=dialect) if isinstance(schema, dict) else dialect
         try:
-            (
-                validators.validator_for(schema, default=dialect) if isinstance(schema, dict) else dialect
-            ).check_schema(schema)
+            own.check_schema(schema)
         except SchemaError as error:
             raise ValueError(f"{file} is not a JSON Schema: at {error.json_path}, {error.message}") from None
 

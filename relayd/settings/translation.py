@@ -87,20 +87,17 @@ class _Translator:
         return None if value is None else self._value(value, f"{where}.{name}")
 
     def _default(self, column: str, setting: str, *, optional: bool = False) -> Expression:
-        return self._named.get(column) or Name(
-            column, optional, implied=True, where=f"{self._where}.{setting}"
-        )
+        where = f"{self._where}.{setting}"
+        return self._named.get(column) or Name(column, optional, implied=True, where=where)
 
     def _route(self, route: RouteSettings, where: str) -> Route:
-        value = self._setting("value", route, where)
+        value, allow_null_key = self._setting("value", route, where), route.allow_null_key
         assert value is not None
         shape = Shape(
             key=self._setting("key", route, where),
             value=value,
             headers=tuple(self._headers(route, where).values()),
-            allow_null_key=self._outbox.allow_null_key
-            if route.allow_null_key is None
-            else route.allow_null_key,
+            allow_null_key=self._outbox.allow_null_key if allow_null_key is None else allow_null_key,
             partition=self._setting("partition", route, where),
             schema=route.payload_schema.fault if route.payload_schema else None,
         )
@@ -127,19 +124,15 @@ class _Translator:
                     found.pop(name, None)
                 else:
                     required = name in found and found[name].required
-                    found[name] = Header(
-                        name, self._value(value, f"{owner}.headers.{name}", text=True), required
-                    )
+                    expression = self._value(value, f"{owner}.headers.{name}", text=True)
+                    found[name] = Header(name, expression, required)
         return found
 
     def _cloudevents(self, settings: CloudEvents) -> list[Header]:
         """Binary content mode, by the CloudEvents 1.0 Kafka protocol binding."""
         where = f"{self._where}.cloudevents"
         event_id = model.unconverted(self._setting("id") or self._default("id", "cloudevents"))
-        headers = [
-            Header("ce_specversion", model.Text((b"1.0",))),
-            Header("ce_id", event_id, required=True),
-        ]
+        headers = [Header("ce_specversion", model.Text((b"1.0",))), Header("ce_id", event_id, required=True)]
         for name in ("source", "type", "subject", "dataschema", "content_type"):
             if (value := getattr(settings, name)) is not None:
                 header = "content-type" if name == "content_type" else f"ce_{name}"

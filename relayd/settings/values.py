@@ -35,23 +35,14 @@ TemplateText = Annotated[str, AfterValidator(_template)]
 FieldText = Annotated[str, AfterValidator(_field)]
 PatternText = Annotated[str, AfterValidator(_pattern)]
 
-_OneValue = Annotated[Annotated[FieldText, AS_TEXT] | Annotated["Derived", AS_MAP], BY_FORM]
-_OneText = Annotated[Annotated[TemplateText, AS_TEXT] | Annotated["Derived", AS_MAP], BY_FORM]
+_Field = Annotated[FieldText, AS_TEXT]
+_Template = Annotated[TemplateText, AS_TEXT]
+_Derived = Annotated["Derived", AS_MAP]
+_Fields = Annotated[list[Annotated[_Field | _Derived, BY_FORM]], Field(min_length=1), AS_LIST]
+_Templates = Annotated[list[Annotated[_Template | _Derived, BY_FORM]], Field(min_length=1), AS_LIST]
 
-# Where a plain word names a field.
-Value = Annotated[
-    Annotated[FieldText, AS_TEXT]
-    | Annotated["Derived", AS_MAP]
-    | Annotated[list[_OneValue], Field(min_length=1), AS_LIST],
-    BY_FORM,
-]
-# Where a plain word stands for itself.
-TextValue = Annotated[
-    Annotated[TemplateText, AS_TEXT]
-    | Annotated["Derived", AS_MAP]
-    | Annotated[list[_OneText], Field(min_length=1), AS_LIST],
-    BY_FORM,
-]
+Value = Annotated[_Field | _Derived | _Fields, BY_FORM]  # a plain word is a field's name
+TextValue = Annotated[_Template | _Derived | _Templates, BY_FORM]  # a plain word is literal text
 
 
 class DebeziumEncoding(Section):
@@ -115,9 +106,9 @@ class Derived(Section):
         return tuple(part if isinstance(part, str) else groups[part[0]] for part in parts)
 
 
-_Constants = Annotated[
-    Annotated[str | None, AS_TEXT] | Annotated[list[str | None], Field(min_length=1), AS_LIST], BY_FORM
-]
+_OneConstant = Annotated[str | None, AS_TEXT]
+_ConstantList = Annotated[list[str | None], Field(min_length=1), AS_LIST]
+_Constants = Annotated[_OneConstant | _ConstantList, BY_FORM]
 _Prefixes = Annotated[Annotated[str, AS_TEXT] | Annotated[list[str], Field(min_length=1), AS_LIST], BY_FORM]
 
 
@@ -134,9 +125,4 @@ class Test(Section):
         return self
 
 
-Expectation = Annotated[
-    Annotated[str | None, AS_TEXT]
-    | Annotated[list[str | None], Field(min_length=1), AS_LIST]
-    | Annotated[Test, AS_MAP],
-    BY_FORM,
-]
+Expectation = Annotated[_OneConstant | _ConstantList | Annotated[Test, AS_MAP], BY_FORM]
