@@ -35,7 +35,7 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the near miss, or else the choices."""
+    """The end of a message about an unknown name: the closest match, or else the choices."""
     known = list(known)
     close = nearest(name, known)
     return f"did you mean {close!r}?" if close else f"the choices are {', '.join(known) or 'none'}"

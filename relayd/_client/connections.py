@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Statement:
-    """SQL with %(name)s holes. Values are all text, the one type that every driver passes alike."""
+    """SQL with %(name)s placeholders. Values are all text, the one type that every driver passes alike."""
 
     sql: str
     values: Mapping[str, str | None]
@@ -131,7 +131,7 @@ def _memo_of(conn: object) -> Memo:
 
 
 def _pipeline_hides_status(conn: psycopg.BaseConnection[Any]) -> bool:
-    """Until a pipeline is synchronised, which entering it again does, libpq cannot tell if BEGIN was sent."""
+    """libpq's transaction status is stale until the pipeline syncs. Entering it again forces a sync."""
     return conn.autocommit and bool(conn.pgconn.pipeline_status)
 
 
@@ -140,7 +140,7 @@ def _commits_alone(conn: psycopg.BaseConnection[Any]) -> bool:
 
 
 def _cursor(conn: Any, raw: type[Any], ordinary: type[Any]) -> Any:
-    """The application's kind of cursor, which may be instrumented, unless that takes only $1 holes."""
+    """The application's kind of cursor, which may be instrumented, unless that takes only $1 placeholders."""
     factory = ordinary if issubclass(conn.cursor_factory, raw) else conn.cursor_factory
     return factory(conn, row_factory=tuple_row)
 
@@ -148,7 +148,7 @@ def _cursor(conn: Any, raw: type[Any], ordinary: type[Any]) -> Any:
 def _on_psycopg(conn: psycopg.Connection[Any], memo: Memo, statement: Statement) -> Rows:
     if statement.returns_rows or conn.pgconn.pipeline_status:
         return _on_cursor(_cursor(conn, psycopg.RawCursor, psycopg.Cursor), statement)
-    # A cursor that repeats its query keeps its adapters, which pays for most of emit's checks. It gets a
+    # A reused cursor keeps its adapters, which saves about as much time as emit's checks take. It gets a
     # proxy so that the memo does not keep the connection alive.
     if (cursor := memo.get(psycopg.Cursor)) is None:
         cursor = memo[psycopg.Cursor] = _cursor(proxy(conn), psycopg.RawCursor, psycopg.Cursor)

@@ -1,7 +1,7 @@
 """The consume loops. The rule: an offset is committed only after its record's transaction has been.
 
-A record that fails is sought again and its partition paused, so the loop goes on polling, stays in its group
-and serves the other partitions, however long the failure lasts.
+When a record fails, the loop seeks back to it and pauses its partition. It keeps polling, so it stays in its
+group and serves the other partitions.
 
 Once a second, the loops also commit the client's position. It lies past any transaction markers after the last
 record, whose deletion would otherwise look like a loss.
@@ -47,7 +47,7 @@ def _is_harmless(error: Exception) -> bool:
 
 
 def log_failure(record: Record, error: Exception, attempt: int) -> None:
-    """Where it failed, but not the exception's text, which often quotes the payload."""
+    """Logs the traceback, but not the exception's text, which often quotes the payload."""
     log.error(
         "Attempt %d at %s failed with %s; its partition waits for it.\n%s",
         attempt,
@@ -177,7 +177,7 @@ class _ConfluentOffsets:
                 chosen.append(each)
             self._next[partition] = each.offset
         if chosen:
-            # Another rebalance may refuse this. The partition's next owner then chooses again.
+            # A rebalance may reject this commit. The partition's next owner then chooses again.
             with suppress(KafkaException):
                 consumer.commit(offsets=chosen, asynchronous=False)
         return partitions
@@ -274,7 +274,7 @@ class _AiokafkaOffsets:
 
 
 async def _commit(consumer: Any, offsets: Mapping[Partition, int]) -> bool:
-    """A rebalance refuses the commit. The records then come again, and are known as repeats."""
+    """False if a rebalance rejects the commit. The records are then redelivered, and skipped as repeats."""
     from aiokafka import errors  # type: ignore[import-untyped]
 
     with suppress(errors.CommitFailedError, errors.IllegalStateError):

@@ -4,8 +4,8 @@ The relay publishes in commit order. For that to be the order of emitting, a tra
 lock on each aggregate from its emit until it ends.
 
 Advisory locks fill a table of fixed size that the whole server shares, so there are two levels. Every
-aggregate type belongs to one of 64 gates. An emit takes its gate shared, then its aggregate exclusively. A
-transaction with too many aggregates takes their gates exclusively instead, which covers them all.
+aggregate type hashes to one of 64 coarse locks, or gates. An emit locks its gate shared, then its aggregate
+exclusively. A transaction with too many aggregates takes their gates exclusively instead.
 
 A call that takes several locks takes them by gate, then by aggregate, so two such calls cannot deadlock.
 """

@@ -151,7 +151,7 @@ def _conversion(value: str, column_type: str) -> str:
     if column_type == "bytea":
         return f"decode({value}, 'base64')"
     if column_type in ("text", "character varying", "character"):
-        return value  # An explicit cast would cut a long value short without a word.
+        return value  # An explicit cast would silently truncate a long value.
     return f"CAST({value} AS {column_type.replace('%', '%%')})"
 
 

@@ -120,7 +120,7 @@ def _write_recorded(session: Session, _: object) -> None:
 
 @event.listens_for(Session, "after_rollback")
 def _drop_recorded(session: Session) -> None:
-    # Opening a savepoint flushes, so whatever still waits was recorded in the part that is rolled back.
+    # Opening a savepoint flushes, so any pending event was recorded in the part that is rolled back.
     list(_take(session))
 
 

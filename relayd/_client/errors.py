@@ -1,4 +1,4 @@
-"""Faults that the libraries catch themselves. A message never holds a payload."""
+"""The errors that the libraries raise. A message never holds a payload."""
 
 
 class UsageError(Exception):
@@ -10,7 +10,7 @@ class NotInTransaction(UsageError):
 
 
 class InvalidEvent(ValueError):
-    """The event cannot be written. Nothing was, and the transaction is still usable."""
+    """The event cannot be written. Nothing was written, and the transaction is still usable."""
 
 
 class InvalidRecord(ValueError):

@@ -1,4 +1,4 @@
-"""An event as the application gives it, and the checks that make it fit to write."""
+"""An event as the application gives it, and its validation."""
 
 import dataclasses
 import json

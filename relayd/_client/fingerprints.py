@@ -5,8 +5,8 @@ A UUID is never reused, so it needs none of this. For any other id, a record rep
 - both have a commit time, and it is the same; or
 - one of them has none, and they have the same key, value and headers.
 
-Besides, an event that was committed after another had been handled is never a repeat of it. That is all there is
-to go by for a receipt that holds only the id, as those of relayd 0.1.0 do.
+Also, an event that was committed after another had been handled is never a repeat of it. That is the only test
+for a receipt that holds only the id, as those of relayd 0.1.0 do.
 """
 
 import re
@@ -28,7 +28,7 @@ _ANY_CONTENT = "*"
 
 
 class Fingerprint(NamedTuple):
-    """Written CONTENT=MICROS with a commit time, and CONTENT<MICROS with the time of handling in its place."""
+    """Stored as CONTENT=MICROS if MICROS is the commit time, or CONTENT<MICROS if it is when it was handled."""
 
     content: str
     is_commit_time: bool

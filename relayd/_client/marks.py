@@ -1,10 +1,10 @@
-"""The high-water rule: a record is a repeat only if one seen before matches or passes it in position and in time.
+"""High-water marks: a record is a repeat only if an earlier one has an equal or higher WAL position and commit time.
 
-Neither measure will do alone. A server restored from a disk snapshot uses positions again, but later. And Postgres
-reads the clock before a commit takes its place in the log, so times need not rise with positions.
+Neither is enough alone. A server restored from a disk snapshot reuses positions, at later times. And Postgres reads
+the clock before it writes the commit to the WAL, so times need not rise with positions.
 
-A key's mark is the stamps that no other covers. That is one stamp, except after a restore or a step back of the
-clock, when it is a few until both measures have passed their old heights.
+A stamp is a position and a time. A key's mark holds each stamp that no other exceeds in both. That is one stamp,
+except after a restore or a step back of the clock, until both values have passed their old maximums.
 """
 
 import re
@@ -24,7 +24,7 @@ _POSITION = re.compile(rb"[0-9A-F]{16}-[0-9A-F]{8}-[0-9A-F]{16}-[0-9A-F]{16}")
 
 
 def stamp_of(record: Record) -> Stamp | None:
-    """None for a record that cannot be judged, and so is always accepted."""
+    """None for a record that is replayed or has no position, which is always accepted."""
     position, time = record.headers.get("relayd-position"), record.headers.get("relayd-commit-time")
     if position is None or time is None or record.replayed:
         return None

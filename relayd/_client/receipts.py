@@ -80,7 +80,7 @@ INSERT INTO {{}} (digest, consumer, topic, event) {_GIVEN.format("value")}
 ON CONFLICT (digest) DO UPDATE SET event = excluded.event, received_at = now() RETURNING {_DIGEST}
 """
 
-# Joins the batch's mark to the stored one, as `Mark.admit` would. `previous` is there to be returned: before
+# Merges the batch's mark into the stored one, like `HighWaterMark.admit`. `previous` is needed because, before
 # Postgres 18, RETURNING cannot see the old row.
 _RAISE = f"""
 INSERT INTO {{}} AS mark (digest, consumer, topic, stamps) {_GIVEN.format("string_to_array(value, ' ')")}
@@ -174,7 +174,7 @@ class Ledger:
         return accepted
 
     def accept_by_position(self, records: Sequence[Record], memo: Memo) -> Steps[list[bool]]:
-        """A record is refused only if it was certainly seen before.
+        """A record is skipped only if it was certainly seen before.
 
         Positions rise only within one source (a generation and a timeline), topic, key and partition: adding
         partitions moves a key, and its newer events may then be read before its older ones.
@@ -243,7 +243,7 @@ class Ledger:
         return [new.pop(digest, False) for digest in digests]
 
     def _compare(self, events: Sequence[tuple[str, bytes, Fingerprint]]) -> Steps[list[bool]]:
-        """Of events whose ids have receipts, True for those that repeat nothing in them. These are added."""
+        """For events whose ids have receipts: True if the fingerprint is new. It is then added to the receipt."""
         digests = [self._digest(topic, event_id) for topic, event_id, _ in events]
         rows = yield Statement(
             _LOCK.format(self._receipts), {"digests": " ".join(digests)}, returns_rows=True
@@ -268,7 +268,7 @@ class Ledger:
         return accepted
 
     def _raise(self, entries: Sequence[tuple[str, str, Stamp]]) -> Steps[dict[str, HighWaterMark]]:
-        """Takes each record's topic, digest and stamp. Returns the marks as they were, less some that cover all."""
+        """Raise the marks by each (topic, digest, stamp). Returns the old marks; one left out had seen them all."""
         if not entries:
             return {}
         marks = defaultdict[tuple[str, str], HighWaterMark](HighWaterMark)

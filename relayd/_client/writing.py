@@ -15,7 +15,7 @@ _STATEMENT_CHARACTERS = 4_000_000
 
 
 class Options(TypedDict, total=False):
-    table: str  # as SQL spells it; default public.outbox
+    table: str  # as written in SQL; default public.outbox
     messages: str  # write logical messages with this prefix, and no row
     lock: bool  # False if the transaction already holds the aggregate's row
     max_bytes: int  # of the payload, key, type and headers together
@@ -77,7 +77,7 @@ def _destination(options: Options, memo: Memo) -> Steps[Destination]:
     if "messages" in options:
         return Messages(options["messages"])
     name = options.get("table", _DEFAULT_TABLE)
-    # A refusal empties the memo, so the next call sees a column that was added to cure it.
+    # An error clears the memo, so the next call sees a column that was added to fix it.
     table: Destination = memo.get(name) or (yield from describe(name))
     memo[name] = table
     return table

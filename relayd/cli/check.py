@@ -19,7 +19,7 @@ def check(config: Config = None, as_json: AsJson = False) -> None:
     findings = Findings("config")
     with findings.noting_faults():
         settings = load_settings(config)
-        quiet = settings.log.model_copy(update={"level": "error"})  # the clients' complaints become findings
+        quiet = settings.log.model_copy(update={"level": "error"})  # client errors are shown as findings
         configure_logs(settings.log if settings.log.level == "debug" else quiet, for_person=True)
         findings.extend(examine(settings))
     levels = Counter(finding.level for finding in findings)

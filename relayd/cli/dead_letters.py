@@ -94,7 +94,7 @@ def list_(
         _print_entries(conn, slot, _select(ids, key, topic, cause), limit, as_json)
 
 
-@app.command(short_help="Show dead letters whole, with their history.")
+@app.command(short_help="Show dead letters in full, with their history.")
 def show(
     ids: Ids = None,
     config: Config = None,
@@ -104,7 +104,7 @@ def show(
     limit: Limit = 20,
     as_json: AsJson = False,
 ) -> None:
-    """Show dead letters whole, payload included, and who did what to them. Settled ones keep that history."""
+    """Show dead letters with their payloads and history. The history outlasts a retry or discard."""
     from relayd.deadletters import queries
 
     with _store(config) as (conn, slot):
@@ -131,7 +131,7 @@ def show(
         print()
     if audit:
         print_table(
-            ("WHEN", "ROLE", "FROM", "ACTION", "EVENT ID", "TOPIC", "MENDED", "OUTCOME"),
+            ("WHEN", "ROLE", "FROM", "ACTION", "EVENT ID", "TOPIC", "EDITED", "OUTCOME"),
             (
                 (f"{d.requested_at:%Y-%m-%d %H:%M:%SZ}", d.requested_by, d.requested_from, d.verb, d.event_id,
                  d.topic or None, ", ".join(d.mended) or None, d.outcome or "requested")
@@ -149,16 +149,16 @@ def retry(
     cause: Cause = None,
     everything: Everything = False,
     assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="COLUMN=VALUE", help="Mend one event's row first.")
+        list[str] | None, typer.Option("--set", metavar="COLUMN=VALUE", help="Edit one event's row first.")
     ] = None,
     nulls: Annotated[
-        list[str] | None, typer.Option("--set-null", metavar="COLUMN", help="Mend a column to NULL first.")
+        list[str] | None, typer.Option("--set-null", metavar="COLUMN", help="Set a column to NULL first.")
     ] = None,
     dry_run: DryRun = False,
     yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:
-    """Have the active relay try these again, through today's routes. The queues behind them follow."""
+    """Have the active relay try these again, with the current routes. Events blocked by them follow."""
     selection = _select(ids, key, topic, cause)
     _act("retry", config, selection, everything, dry_run, yes, as_json, assignments, nulls)
 
@@ -175,7 +175,7 @@ def discard(
     yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:
-    """Give these events up for good. The queues behind them are released."""
+    """Discard these events for good. Events blocked by them are then sent."""
     _act("discard", config, _select(ids, key, topic, cause), everything, dry_run, yes, as_json)
 
 

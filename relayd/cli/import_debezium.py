@@ -26,7 +26,9 @@ def import_debezium(
             "--table", metavar="SCHEMA.TABLE", help="An outbox, if table.include.list is a pattern."
         ),
     ] = None,
-    _config: Annotated[Path | None, typer.Option("--config", "-c", hidden=True)] = None,  # taken by all
+    _config: Annotated[
+        Path | None, typer.Option("--config", "-c", hidden=True)
+    ] = None,  # every command has it
 ) -> None:
     """Print the relayd config that sends the same records as a Debezium connector. Connects to nothing."""
     from relayd.debezium import importer

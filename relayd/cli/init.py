@@ -10,7 +10,7 @@ from relayd.cli.options import Config, load
 def init(
     config: Config = None,
     table: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The outbox, as SQL spells it, if it is not found.")
+        str | None, typer.Option(metavar="NAME", help="The outbox, as written in SQL, if it is not found.")
     ] = None,
 ) -> None:
     """Print a config for the outbox in the database at RELAYD_POSTGRES__DSN. Changes nothing."""

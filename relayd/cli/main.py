@@ -1,6 +1,6 @@
 """The `relayd` command.
 
-Each command imports what it needs when it runs, so that none pays for the others at start.
+Each command imports what it needs when it runs, to keep start-up fast.
 """
 
 import atexit
@@ -74,10 +74,10 @@ def _options(
 
 
 def main() -> None:
-    # Collecting would take a fifth of the time spent importing, and as long again on the way out.
+    # Garbage collection during imports and at exit would make a short command about a third slower.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
-    # A closed pipe or a full disk then shows in the command, and not as Python exits.
+    # With line buffering, a closed pipe or a full disk raises here, and not as Python exits.
     sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)  # type: ignore[union-attr]
     try:
         app()

@@ -18,7 +18,7 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 
 def load(config: Path | None, *, needs_kafka: bool = True) -> "Settings":
-    """The settings of a command that a person runs, with logs set up for one."""
+    """Load the settings, and set up logging for an interactive command."""
     from relayd.settings.loading import load_settings
     from relayd.telemetry.logs import configure_logs
 

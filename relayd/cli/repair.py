@@ -42,7 +42,7 @@ _VERDICTS = {
     "repeated": "with a repeat",
     "in_flight": "in flight",
     "held": "held in the dead letters",
-    "discarded": "discarded or mended in the dead letters",
+    "discarded": "discarded or edited in the dead letters",
     "dropped": "dropped by a route",
     "skipped": "skipped at first start",
     "rerouted": "from before a change of routes, not checked",
@@ -78,7 +78,7 @@ def verify(
     until: Until = None,
     time_column: TimeColumn = None,
     repair: Annotated[
-        bool, typer.Option("--repair", help="Send each damaged key again, to its newest event.")
+        bool, typer.Option("--repair", help="Resend each damaged key, up to its newest event.")
     ] = False,
     limit: Annotated[
         int, typer.Option(min=0, metavar="N", help="List at most this many of each kind; 0 for all.")
@@ -160,7 +160,7 @@ def replay(
 def recover(
     config: Config = None,
     accept_unknown: Annotated[
-        bool, typer.Option("--accept-unknown", help="Go ahead even if not all that was missed can be known.")
+        bool, typer.Option("--accept-unknown", help="Go ahead even if some missed events cannot be found.")
     ] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
@@ -224,7 +224,7 @@ def _print_findings(report: "Report") -> None:
 
 
 def _finish(settings: "Settings", report: "Report", as_json: bool, dry_run: bool) -> "Request | None":
-    """See any request through, and say what came of it."""
+    """Wait for the request to finish, if there is one, and print the outcome."""
     from relayd.repair.verify import OBSTACLES
 
     request = _see_through(settings, report.request) if report.request else None
@@ -250,7 +250,7 @@ def _finish(settings: "Settings", report: "Report", as_json: bool, dry_run: bool
         elif dry_run and report.planned:
             print(f"Would send {_plan(report)}.")
     if request and request.outcome != "sent":
-        given_up = "The request was given up before its end. `relayd verify` shows what is left."
+        given_up = "The request was abandoned part-way. `relayd verify` shows what is left."
         complain(f"Nothing was sent: {request.refusal}." if request.refusal else given_up)
         raise typer.Exit(1)
     return request

@@ -52,7 +52,7 @@ def status(
 
 
 def _watch(found: "Status | None", read: Callable[[], "Status"], as_json: bool) -> None:
-    """Outlasts a restart or failover of Postgres."""
+    """Survives a restart or failover of Postgres."""
     import psycopg
 
     clear = "\x1b[H\x1b[2J" if sys.stdout.isatty() else ""
@@ -96,7 +96,7 @@ def _lines(found: "Status") -> Iterator[tuple[str, str]]:
     if found.dead_letters:
         causes = ", ".join(f"{count} {cause}" for cause, count in sorted(found.dead_letters_by_cause.items()))
         age = format_seconds(found.oldest_dead_letter_age_seconds or 0)
-        dead_letters = f"{found.dead_letters} ({causes}); keys held: {found.held_keys}; oldest: {age}"
+        dead_letters = f"{found.dead_letters} ({causes}); blocked keys: {found.held_keys}; oldest: {age}"
     yield "Dead letters", dead_letters
     if found.pending:
         yield "Pending", found.pending

@@ -1,4 +1,4 @@
-"""Translate how Debezium reaches Postgres and Kafka. No secret is copied: a step names its variable."""
+"""Translate Debezium's connection settings. For a secret, the user is told which variable to set."""
 
 import re
 from typing import Any
@@ -84,7 +84,7 @@ def kafka_settings(connector: Options, worker: Options | None) -> dict[str, Any]
     if raw(name := "partitioner.class") and not raw(name).endswith(".internals.DefaultPartitioner"):
         owner(name).refuse(name, "chooses partitions in a way that relayd cannot follow")
     if owner(name := "partitioner.ignore.keys").flag(name):
-        owner(name).refuse(name, "scatters a key, and relayd keeps it in order")
+        owner(name).refuse(name, "spreads a key over partitions, which loses its order")
     if raw("interceptor.classes"):
         connector.differs("interceptor.classes are Java, so what they add to records is not sent.")
 

@@ -144,7 +144,7 @@ def _applies(connector: Options, router: Options, topic: str | None) -> bool:
         predicate.refuse("type", "is not supported; TopicNameMatches and RecordIsTombstone are")
     elif topic is None:
         predicate.refuse(
-            "pattern", "cannot be judged without a known topic.prefix and the default topic names"
+            "pattern", "cannot be evaluated without a known topic.prefix and the default topic names"
         )
     elif pattern := java_pattern(predicate, "pattern"):
         return bool(pattern.fullmatch(topic)) != negated
@@ -152,14 +152,14 @@ def _applies(connector: Options, router: Options, topic: str | None) -> bool:
 
 
 def _literals(connector: Options, setting: str, advice: str) -> list[str]:
-    """Debezium's lists hold regular expressions, most of which spell one name."""
+    """Debezium's lists hold regular expressions, most of which match just one name."""
     names = [
         re.sub(r"\\([.-])", r"\1", item.removeprefix("^").removesuffix("$"))
         for item in connector.items(setting)
     ]
     if not names:
-        connector.refuse(setting, f"is not set, so what to relay cannot be told. {advice}")
+        connector.refuse(setting, f"is not set, so relayd cannot tell what to relay. {advice}")
     elif not all(re.fullmatch(r"[\w. -]+", name) for name in names):
-        connector.refuse(setting, f"has a pattern, so what it matches cannot be told. {advice}")
+        connector.refuse(setting, f"has a pattern, so relayd cannot tell what it matches. {advice}")
         return []
     return names

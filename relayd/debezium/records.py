@@ -57,7 +57,7 @@ def encodings(connector: Options, worker: Options | None) -> dict[str, dict[str,
         if owner.raw(name):
             found[slot] = _converter(owner, name) | modes
         else:
-            # A key or value with no converter is refused here; as JSON, it draws no second refusal later.
+            # A missing key or value converter is rejected below. Assuming JSON avoids a second error.
             found[slot] = {"converter": "header" if slot == "header" else "json"} | modes
             if slot != "header":
                 advice = "so the worker's applies. Pass its file with --worker"
@@ -114,7 +114,7 @@ def _encoded(column: str, encoding: dict[str, Any]) -> dict[str, Any]:
 def outbox_mapping(
     router: Options, found: dict[str, dict[str, Any]], schema_name: str | None
 ) -> dict[str, Any]:
-    """`schema_name` is Debezium's name for the table's Connect schema, less `.Value`, if that is known."""
+    """`schema_name` is Debezium's name for the table's Connect schema, without `.Value`, if that is known."""
     id_column = router.text("table.field.event.id", "id")
     if router.raw("table.field.event.payload.id") and not router.raw("table.field.event.key"):
         router.refuse(
@@ -205,7 +205,7 @@ def _value(
         if schema_name is None:
             router.refuse(
                 "table.fields.additional.placement",
-                "makes an envelope whose schema's name cannot be told: it needs a table, a known "
+                "makes an envelope whose schema name is unknown: it needs a table, a known "
                 "topic.prefix, the default topic.naming.strategy and no schema.name.adjustment.mode",
             )
         encoding["envelope_name"] = f"{spell_constant(schema_name or '')}.{{{route_column}}}.Value"

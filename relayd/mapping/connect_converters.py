@@ -18,7 +18,7 @@ _WRAPPED = b'{"schema":%b,"payload":%b}'
 
 
 class ConnectField(NamedTuple):
-    """A column's value comes as Postgres spells it. A member of a document comes as its JSON."""
+    """A column's value comes in Postgres's text format. A member of a document comes as its JSON."""
 
     column: Column
     is_member: bool = False

@@ -78,7 +78,7 @@ _decode = msgspec.json.Decoder(float_hook=_fraction).decode
 
 
 def expand(payload: bytes) -> bytes | None:
-    """The payload as JSON in its own right; None if it stays a string."""
+    """The payload as embedded JSON; None if it stays a string."""
     try:
         value = _decode(payload)
         if payload.find(b"[") >= 0 and isinstance(value, dict | list):
@@ -99,7 +99,7 @@ def expand_with_schema(payload: bytes, name: str) -> tuple[bytes, bytes] | None:
 
 
 def _check_arrays(value: Any) -> None:
-    """What `_shape` would raise, without the cost of typing every member."""
+    """Raise `_Mixed` where `_shape` would, without inferring every member's type."""
     is_list = type(value) is list
     for inner in value if is_list else value.values():
         kind = type(inner)

@@ -32,13 +32,13 @@ _CALL = re.compile(r"\(?[\w.]+\(.*", re.DOTALL)
 
 @dataclass(frozen=True)
 class ConnectType:
-    """Each function takes the column's value as Postgres spells it, and may raise ValueError."""
+    """Each function takes the column's value in Postgres's text format, and may raise ValueError."""
 
     type: str
     text: Convert | None  # None if the text is Postgres's own
     json: Convert
     logical: dict[str, Any] = field(default_factory=dict)
-    placeholder: bytes | None = None  # stands for a default that calls a function
+    placeholder: bytes | None = None  # Debezium's value for a default that calls a function
     header: Convert | None = None  # where a header differs from the text
     fields: list[dict[str, Any]] | None = None
 
@@ -119,7 +119,7 @@ def connect_type(column: Column, settings: Debezium) -> ConnectType | None:
         return _numeric(column, settings)
     if oid in type_oids.MOMENTS or oid == type_oids.TIME:
         return _temporal(column, settings)
-    if oid >= _FIRST_USER_OID:  # an enum, as a rule, whose schema would list its labels
+    if oid >= _FIRST_USER_OID:  # usually an enum, whose schema would list its labels
         return None if settings.converter == "json_with_schema" else STRING
     return _FIXED.get(oid)
 

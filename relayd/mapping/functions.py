@@ -1,7 +1,7 @@
 """What compiled plans call at run time.
 
 Each function takes a value that is not NULL. One that can fail also takes `what`, the setting and field to
-name in the verdict.
+name in the error.
 """
 
 import binascii
@@ -177,7 +177,7 @@ def from_epoch(unit: timedelta, value: bytes, what: str) -> bytes:
 
 
 def moment(value: bytes, zone: tzinfo, what: str) -> datetime:
-    """A time as Postgres or ISO 8601 spells it, or a number of milliseconds since 1970."""
+    """A time in Postgres's or ISO 8601's format, or a number of milliseconds since 1970."""
     try:
         if number := _EPOCH_NUMBER.fullmatch(value):
             if 0 < int(number[1]) < _LEAST_MILLISECONDS:
@@ -211,7 +211,7 @@ def require_due(value: bytes, zone: tzinfo, now: Callable[[], float], what: str)
 
 
 def spreader(names: frozenset[str], prefixes: tuple[str, ...], what: str) -> Callable[[Headers, bytes], int]:
-    """The function adds an object's members to the headers, which win a clash, and returns the bytes added."""
+    """The function adds a JSON object's members as headers, unless they exist, and returns the bytes added."""
 
     def cost(name: str) -> int:
         """0 for a name that is left out."""

@@ -123,7 +123,7 @@ class Header:
 
 @dataclass(frozen=True)
 class Shape:
-    """What a route makes of a row, topics aside."""
+    """What a route makes of a row, apart from its topics."""
 
     key: Expression | None
     value: Expression
@@ -163,7 +163,7 @@ def unconverted(expression: Expression) -> Expression:
 
 
 def constant(expression: Expression) -> bytes | None:
-    """The value of text that has no holes."""
+    """The value of text that has no placeholders."""
     if not isinstance(expression, Text):
         return None
     pieces = [part for part in expression.parts if isinstance(part, bytes)]

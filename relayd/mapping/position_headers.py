@@ -1,10 +1,10 @@
-"""The headers that say where in the log an event was committed, and when. Rows read from a table have none."""
+"""The headers that say where in the WAL an event was committed, and when. Rows read from a table have none."""
 
 from typing import TypeAlias
 
 from relayd.mapping.functions import HEADER_OVERHEAD
 
-# A server restored from a disk snapshot uses positions again, and nothing in it shows that. Only the time does.
+# A server restored from a disk snapshot reuses WAL positions. Only the commit time tells such events apart.
 COMMIT_TIME_HEADER = "relayd-commit-time"
 POSITION_HEADER = "relayd-position"
 POSITION_HEADER_BYTES = len(COMMIT_TIME_HEADER) + 16 + len(POSITION_HEADER) + 59 + 2 * HEADER_OVERHEAD

@@ -1,11 +1,11 @@
-"""Rows, and the table layouts that give them meaning."""
+"""Rows and table schemas."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
 from relayd.mapping import type_oids
 
-# Each value as its type's output function spells it, in UTF-8; None is NULL. Every connection pins
+# Each value in Postgres's text format, in UTF-8; None is NULL. Every connection pins
 # DateStyle=ISO, TimeZone=UTC and bytea_output=hex, so a row is the same whether streamed or selected.
 Row: TypeAlias = Sequence[bytes | None]
 
@@ -16,7 +16,7 @@ class Column(NamedTuple):
     type_modifier: int = -1
     # From the catalog, since pgoutput sends neither. Debezium's encodings depend on them.
     not_null: bool = False
-    default: str | None = None  # as pg_get_expr spells it
+    default: str | None = None  # from pg_get_expr
 
 
 TableSchema: TypeAlias = tuple[Column, ...]
@@ -26,7 +26,7 @@ MESSAGE_COLUMNS: TableSchema = (Column("", type_oids.JSON),)
 
 
 def renamed(columns: TableSchema, renames: Collection[tuple[str, str]]) -> TableSchema:
-    """With today's names. `renames` are pairs of old and new, and may form chains, in any order."""
+    """With the current names. `renames` are pairs of old and new, and may form chains, in any order."""
     names = [column.name for column in columns]
     for old, new in [*renames] * len(renames):
         if old in names and new not in names:

@@ -1,4 +1,4 @@
-"""The two small grammars of a mapping: fields, and text with `{field}` holes."""
+"""The two small grammars of a mapping: fields, and text with `{field}` placeholders."""
 
 import re
 from typing import TypeAlias
@@ -32,7 +32,7 @@ def parse_template(text: str) -> tuple[str | FieldPath, ...]:
             parts.append(parse_field(piece[1]))
         elif piece[0] in ("{", "}"):
             raise ValueError(
-                f"has an unmatched {piece[0]!r}. Write a hole as {{field}}, and a brace itself twice"
+                f"has an unmatched {piece[0]!r}. Write a field as {{field}}, and double a literal brace"
             )
         else:
             parts.append(piece[0][0] if piece[0] in ("{{", "}}") else piece[0])

@@ -23,7 +23,7 @@ def check_dsn(dsn: SecretStr) -> SecretStr:
         parts = conninfo_to_dict(text)
     except (ProgrammingError, UnicodeError):
         raise ValueError(f"is not a libpq connection string. {advice}. {escapes}") from None
-    # libpq takes the tail of such a password for the host, port or database, and would print it in errors.
+    # libpq reads the rest of an unescaped password as the host, port or database, and prints it in errors.
     hosts = str(parts.get("host", "")).split(",")
     misread = any("@" in host[1:] and host[0] != "/" for host in hosts)
     misread |= "://" in text and "@" in text.partition("://")[2].partition("/")[2].partition("?")[0]

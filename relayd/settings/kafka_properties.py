@@ -107,7 +107,7 @@ def _librdkafka_fault(name: str, value: str) -> str | None:
 
     if "\0" in name + value:
         return "holds a NUL character"
-    # Properties are applied in order, so an unknown one after this stops a client from ever being made.
+    # librdkafka validates properties in order. The unknown last one stops it from creating a real client.
     try:
         Producer({name: value, _LAST: ""})
     except KafkaException as error:

@@ -85,7 +85,7 @@ def load_settings(path: Path | None, *, needs_kafka: bool = True) -> Settings:
 
 
 def faults_in(data: dict[str, Any]) -> list[str]:
-    """What is wrong with settings that relayd itself wrote, the environment aside."""
+    """Validate settings that relayd generated, ignoring the environment."""
     kafka = {"bootstrap_servers": "unset"} | data.get("kafka", {})
     faults = list(_property_faults(kafka))
     try:

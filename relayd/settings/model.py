@@ -88,7 +88,7 @@ class KafkaSettings(Section):
     @field_validator("properties")
     @classmethod
     def _leave_out_fixed(cls, properties: dict[str, SecretStr]) -> dict[str, SecretStr]:
-        """Loading refuses any that disagree with relayd's own, so these are only restatements."""
+        """These only repeat relayd's own values: `load_settings` rejects any that differ."""
         return {name: value for name, value in properties.items() if not is_fixed(name)}
 
     @property

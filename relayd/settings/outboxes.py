@@ -46,7 +46,7 @@ def _acyclic(renames: dict[str, str]) -> dict[str, str]:
         TopologicalSorter({old: [new] for old, new in renames.items()}).prepare()
     except CycleError as error:
         raise ValueError(
-            f"goes in a circle ({' to '.join(reversed(error.args[1]))}); map each old name to today's"
+            f"goes in a circle ({' to '.join(reversed(error.args[1]))}); map each old name to the current one"
         ) from None
     return renames
 

@@ -77,7 +77,7 @@ def _read(path: Path) -> Any:
 
 
 def _gather(root: Any, path: Path, dialect: Any) -> tuple[Any, str]:
-    """Follow every $ref now, so that a broken one is a fault of the configuration and not of an event."""
+    """Follow every $ref now, so that a broken one is a config error and not a dead letter."""
     from jsonschema import SchemaError, validators
     from referencing import Registry, Resource
     from referencing.exceptions import Unresolvable

@@ -27,7 +27,7 @@ def _form(value: object) -> str:
     return "<map>" if isinstance(value, dict | BaseModel) else "<text>"
 
 
-# A setting with several forms is judged only as the form that was written, so a mistake gives one message.
+# Validates a setting only as the form (text, list or map) that was written, so a mistake gives one error.
 BY_FORM = Discriminator(_form, custom_error_type="form", custom_error_message="cannot take this form")
 AS_TEXT, AS_LIST, AS_MAP = Tag("<text>"), Tag("<list>"), Tag("<map>")
 FORM_TAGS = frozenset(tag.tag for tag in (AS_TEXT, AS_LIST, AS_MAP))

@@ -1,4 +1,4 @@
-"""Turn an outbox's settings into the core's mapping, with defaults applied and named fields written out."""
+"""Turn an outbox's settings into a `Mapping`, with defaults applied and named fields expanded."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from relayd.settings.values import DebeziumEncoding, Derived, Expectation, Test,
 if TYPE_CHECKING:
     from relayd.settings.outboxes import CloudEvents, Headers, OutboxSettings, RouteSettings
 
-# Python's compiler takes only so much nesting, and named fields that repeat each other multiply.
+# Python's compiler limits nesting, and named fields that use each other can grow exponentially.
 _MAX_DEPTH = 32
 _MAX_PARTS = 2000
 

@@ -28,7 +28,7 @@ class YamlFile:
     content: Any = field(default_factory=dict)
     lines: dict[KeyPath, int] = field(default_factory=dict)
     faults: list[tuple[KeyPath, str]] = field(default_factory=list)
-    unreadable: set[KeyPath] = field(default_factory=set)  # values that say nothing more once faulted
+    unreadable: set[KeyPath] = field(default_factory=set)  # no further errors are reported under these
     _values: int = 0
 
     def convert(self, node: yaml.Node, at: KeyPath) -> Any:

@@ -33,7 +33,7 @@ class HttpServer(ThreadingTCPServer):
         self._registry.register(metrics)
         ProcessCollector(registry=self._registry)
         self._rendering = threading.Lock()
-        self._rendered = (0.0, b"")  # when it was begun, and the text
+        self._rendered = (0.0, b"")  # start time, and the text
         self._connections: dict[socket.socket, None] = {}  # oldest first
         host, _, port = listen.rpartition(":")
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -53,12 +53,12 @@ class HttpServer(ThreadingTCPServer):
             if self._rendered[0] < asked_at:
                 started = time.thread_time()
                 self._rendered = time.monotonic(), generate_latest(self._registry)
-                # A flood of scrapes gets a fifth of the time.
+                # Limits a flood of scrapes to a fifth of the CPU time.
                 time.sleep(min(4 * (time.thread_time() - started), 0.1))
             return self._rendered[1]
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        # The oldest goes, and not the newest, so that idle clients cannot lock the probes out.
+        # At the limit, close the oldest connection, so that idle clients cannot lock out the probes.
         for oldest in list(self._connections)[: -MAX_CONNECTIONS + 1]:
             self._connections.pop(oldest, None)
             with suppress(OSError):
@@ -87,7 +87,7 @@ class _Handler(BaseHTTPRequestHandler):
                     return
                 head += line
             self.rfile.close()
-            self.rfile = io.BytesIO(head)  # the parser's own limit is over 6 MB, which takes it a while
+            self.rfile = io.BytesIO(head)  # the parser would accept over 6 MB, which is slow to parse
             super().handle()
 
     def do_GET(self) -> None:

@@ -12,7 +12,7 @@ def configure_logs(settings: LogSettings, *, for_person: bool = False) -> None:
     terminal = sys.stderr.isatty()
     text = settings.format == "text" or (settings.format == "auto" and (terminal or for_person))
     # A traceback is rendered without local variables, which would show payloads. Values are quoted and
-    # escaped, so that row data cannot drive a terminal.
+    # escaped, so that row data cannot control a terminal.
     renderer: Processor = (
         structlog.dev.ConsoleRenderer(
             colors=terminal, repr_native_str=True, exception_formatter=structlog.dev.plain_traceback
