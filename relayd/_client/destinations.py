@@ -4,7 +4,7 @@ import json
 import re
 from base64 import b64encode
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from relayd._client import contract
 from relayd._client.connections import Statement, Steps
@@ -18,12 +18,6 @@ class Sql(NamedTuple):
     one: str
     one_locked: str
     many: str
-
-
-class Destination(Protocol):
-    sql: Sql
-
-    def values(self, event: Checked) -> Values: ...
 
 
 def _statements(template: str, names: Iterable[str]) -> Sql:
@@ -60,8 +54,7 @@ class Messages:
             payload = f'"payload": {to_json(data.decode())}'
         else:
             payload = f'"payload": {data.decode()}'
-        names: Values = _names(event)
-        content = f'{to_json(names)[:-1]}, "headers": {event.headers or "{}"}, {payload}}}'
+        content = f'{to_json(_names(event))[:-1]}, "headers": {event.headers or "{}"}, {payload}}}'
         return {
             "aggregatetype": event.aggregate_type,
             "aggregateid": event.aggregate_id,
@@ -139,6 +132,8 @@ class TableDestination:
             " Use a table whose payload is bytea, or logical messages."
         )
 
+
+Destination: TypeAlias = Messages | TableDestination
 
 _ALLOWED = {
     "id": ("uuid", "text", "character varying", "character"),

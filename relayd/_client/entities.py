@@ -103,9 +103,8 @@ def _complete(entity: EventSource, recorded: _Recorded) -> Event:
     _, aggregate_type, aggregate_id, event_type, payload, headers = recorded
     if aggregate_id is None:
         (aggregate_id,) = object_mapper(entity).primary_key_from_instance(entity)
-    return Event(
-        aggregate_type, aggregate_id, event_type, payload() if callable(payload) else payload, headers
-    )
+    payload = payload() if callable(payload) else payload
+    return Event(aggregate_type, aggregate_id, event_type, payload, headers)
 
 
 @event.listens_for(Session, "after_flush")

@@ -112,9 +112,8 @@ WITH gone AS (
 """
 
 
-def _tables(schema: str) -> tuple[str, str]:
-    receipts, marks = (sql.Identifier(schema, f"relayd_inbox_{n}").as_string() for n in ("receipts", "marks"))
-    return receipts, marks
+def _tables(schema: str) -> list[str]:
+    return [sql.Identifier(schema, f"relayd_inbox_{name}").as_string() for name in ("receipts", "marks")]
 
 
 def create(schema: str, memo: Memo) -> Steps[None]:
@@ -255,10 +254,8 @@ class Ledger:
             name, earlier = _printable(event_id), handled[digest]
             if not earlier and digest in stored:  # It may have been evicted since the INSERT.
                 text, micros = stored[digest]
-                written = text.removeprefix(name).split()
-                earlier += (
-                    map(Fingerprint.parse, written) if written else [Fingerprint.of_bare_receipt(micros)]
-                )
+                written = [Fingerprint.parse(each) for each in text.removeprefix(name).split()]
+                earlier += written or [Fingerprint.of_bare_receipt(micros)]
             accepted.append(not any(map(fingerprint.repeats, earlier)))
             if accepted[-1]:
                 earlier.append(fingerprint)
@@ -279,9 +276,7 @@ class Ledger:
         return {digest: HighWaterMark(previous.split()) for digest, previous in rows}
 
     def _insert(self, statement: str, given: dict[str, tuple[str, str]]) -> Statement:
-        rows = [
-            {"digest": digest, "topic": topic, "value": value} for digest, (topic, value) in given.items()
-        ]
+        rows = [{"digest": key, "topic": topic, "value": value} for key, (topic, value) in given.items()]
         return Statement(statement, {"consumer": self._consumer, "rows": json.dumps(rows)}, returns_rows=True)
 
     def _digest(self, topic: str, rest: bytes) -> str:

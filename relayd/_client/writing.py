@@ -33,11 +33,10 @@ _LOCK_GATES = (
 
 
 def _check_options(options: Options) -> None:
+    known = Options.__annotations__
     for name, value in options.items():
-        if (needed := Options.__annotations__.get(name)) is None:
-            raise UsageError(
-                f"Unknown option {name!r}; the options are {', '.join(Options.__annotations__)}."
-            )
+        if (needed := known.get(name)) is None:
+            raise UsageError(f"Unknown option {name!r}; the options are {', '.join(known)}.")
         if not isinstance(value, needed) or value == "":
             raise UsageError(f"Option {name} is {value!r}; needed a value of type {needed.__name__}.")
     if "table" in options and "messages" in options:

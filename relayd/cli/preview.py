@@ -78,12 +78,7 @@ def _as_json(value: bytes | None) -> str | dict[str, str] | None:
 
 def _entries(event: "PreviewedRow") -> list[dict[str, Any]]:
     """One for each topic, or one with no topic for a row that makes no record."""
-    entry: dict[str, Any] = {
-        "outbox": event.outbox,
-        "id": event.id,
-        "route": event.route,
-        "outcome": event.outcome,
-    }
+    entry = {name: getattr(event, name) for name in ("outbox", "id", "route", "outcome")}
     if event.verdict:
         return [entry | {"cause": event.verdict.cause, "detail": event.verdict.detail}]
     if event.record is None:

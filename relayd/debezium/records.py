@@ -37,11 +37,8 @@ _WITHOUT_EFFECT = {
 def encodings(connector: Options, worker: Options | None) -> dict[str, dict[str, Any]]:
     """The `debezium` setting for each of key, value and header."""
     modes = {}
-    for name, kind in (
-        ("binary.handling", BinaryMode),
-        ("time.precision", TimeMode),
-        ("decimal.handling", DecimalMode),
-    ):
+    kinds = {"binary.handling": BinaryMode, "time.precision": TimeMode, "decimal.handling": DecimalMode}
+    for name, kind in kinds.items():
         choices = get_args(kind)
         if (mode := connector.choice(f"{name}.mode", choices, choices[0])) != choices[0]:
             modes[f"{name.replace('.', '_')}_mode"] = mode

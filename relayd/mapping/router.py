@@ -206,20 +206,13 @@ class _RouteWriter:
             if high - low == 1:
                 return codes[low]
             middle = (low + high) // 2
-            return [
-                f"if branch < {middle}:",
-                *_indent(tree(low, middle)),
-                "else:",
-                *_indent(tree(middle, high)),
-            ]
+            below, above = _indent(tree(low, middle)), _indent(tree(middle, high))
+            return [f"if branch < {middle}:", *below, "else:", *above]
 
         if len(routes) == 1 and not routes[0].conditions:
             return ["number = 1", *codes[1]] if fixed_topics[1] else codes[1]
-        choice = [
-            f"number = {choose_route(compiler, routes)} or 0",
-            f"branch = {compiler.bind(branch_of, 'branch_of_route')}[number]",
-        ]
-        return [*choice, *tree(0, len(codes))]
+        number = f"number = {choose_route(compiler, routes)} or 0"
+        return [number, f"branch = {compiler.bind(branch_of, 'branch_of')}[number]", *tree(0, len(codes))]
 
     def _fixed_topics(self, route: Route) -> tuple[str, ...]:
         names = [name for topic in route.topics if (name := constant(topic)) is not None]
@@ -297,9 +290,8 @@ class _RouteWriter:
         """The cheapest expressions whose values determine this one's."""
         match expression:
             case Text():
-                return [
-                    i for part in expression.parts if not isinstance(part, bytes) for i in self._inputs(part)
-                ]
+                fields = [part for part in expression.parts if not isinstance(part, bytes)]
+                return [i for field in fields for i in self._inputs(field)]
             case Capture() | Lookup() | Encode(how="lower" | "upper"):
                 return self._inputs(expression.source)
             case First():

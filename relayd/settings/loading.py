@@ -66,10 +66,9 @@ def load_settings(path: Path | None, *, needs_kafka: bool = True) -> Settings:
     try:
         settings = Settings(**data)
     except ValidationError as error:
-        explained = map(_explain, error.errors(include_url=False))
-        faults += [
-            (at, text) for at, text in explained if not any(at[: len(p)] == p for p in file.unreadable)
-        ]
+        for at, text in map(_explain, error.errors(include_url=False)):
+            if not any(at[: len(prefix)] == prefix for prefix in file.unreadable):
+                faults.append((at, text))
     finally:
         BASE_DIRECTORY.reset(token)
 

@@ -9,11 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Fiel
 T = TypeVar("T")
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
-_SECONDS |= {
-    word + plural: _SECONDS[word[0]]
-    for word in ("second", "minute", "hour", "day", "week")
-    for plural in ("", "s")
-}
+_UNITS = ("second", "minute", "hour", "day", "week")
+_SECONDS |= {word + plural: _SECONDS[word[0]] for word in _UNITS for plural in ("", "s")}
 _SPAN = r"(\d{1,9}(?:\.\d+)?) *([a-z]+) *"
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from datetime import UTC
 from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
@@ -54,7 +53,8 @@ class _Translator:
             self._named[name] = self._value(value, f"{where}.fields.{name}")
 
     def mapping(self) -> Mapping:
-        outbox = self._outbox
+        outbox, at = self._outbox, f"{self._where}.new_rows"
+        new_rows = outbox.new_rows if isinstance(outbox.new_rows, dict) else {}
         return Mapping(
             where=self._where,
             id=self._setting("id"),
@@ -68,13 +68,8 @@ class _Translator:
             due=self._setting("due"),
             zone=UTC if outbox.time_zone == "UTC" else ZoneInfo(outbox.time_zone),
             renamed_columns=tuple(outbox.renamed_columns.items()),
-            new_rows=tuple(self._new_rows()),
+            new_rows=tuple(Condition(Name(c, where=at), one_of=(v,), where=at) for c, v in new_rows.items()),
         )
-
-    def _new_rows(self) -> Iterator[Condition]:
-        where, wanted = f"{self._where}.new_rows", self._outbox.new_rows
-        for column, value in wanted.items() if isinstance(wanted, dict) else ():
-            yield Condition(Name(column, where=where), one_of=(value,), where=where)
 
     def _setting(self, name: str, route: RouteSettings | None = None, where: str = "") -> Expression | None:
         """The route's own value if it has one, else the outbox's."""
