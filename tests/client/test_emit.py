@@ -309,7 +309,7 @@ def test_importing_the_libraries_loads_no_daemon_and_no_optional_package():
     program = "import sys, relayd.outbox, relayd.inbox; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     ours = {module.split(".")[1] for module in loaded if module.startswith("relayd.")}
-    assert ours == {"application", "inbox", "outbox"}
+    assert ours == {"_client", "inbox", "outbox"}
     assert not {"aiokafka", "confluent_kafka", "django", "opentelemetry", "pydantic", "sqlalchemy"} & {
         *loaded
     }
