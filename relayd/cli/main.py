@@ -74,7 +74,7 @@ def _options(
 
 
 def main() -> None:
-    # Garbage collection during imports and at exit would make a short command about a third slower.
+    # Garbage collection during imports and at exit would make a short command about a quarter slower.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     # With line buffering, a closed pipe or a full disk raises here, and not as Python exits.
