@@ -29,13 +29,13 @@ def squash(name: str) -> str:
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
-    spellings = {squash(candidate): candidate for candidate in known}
-    close = get_close_matches(squash(name), spellings, n=1, cutoff=0.7)
-    return spellings[close[0]] if close else None
+    candidates = {squash(candidate): candidate for candidate in known}
+    close = get_close_matches(squash(name), candidates, n=1, cutoff=0.7)
+    return candidates[close[0]] if close else None
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the near miss, or else the choices."""
+    """The end of a message about an unknown name: the closest match, or else the choices."""
     known = list(known)
     close = nearest(name, known)
     return f"did you mean {close!r}?" if close else f"the choices are {', '.join(known) or 'none'}"

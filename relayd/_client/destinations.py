@@ -4,7 +4,7 @@ import json
 import re
 from base64 import b64encode
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from relayd._client import contract
 from relayd._client.connections import Statement, Steps
@@ -18,12 +18,6 @@ class Sql(NamedTuple):
     one: str
     one_locked: str
     many: str
-
-
-class Destination(Protocol):
-    sql: Sql
-
-    def values(self, event: Checked) -> Values: ...
 
 
 def _statements(template: str, names: Iterable[str]) -> Sql:
@@ -60,8 +54,7 @@ class Messages:
             payload = f'"payload": {to_json(data.decode())}'
         else:
             payload = f'"payload": {data.decode()}'
-        names: Values = _names(event)
-        content = f'{to_json(names)[:-1]}, "headers": {event.headers or "{}"}, {payload}}}'
+        content = f'{to_json(_names(event))[:-1]}, "headers": {event.headers or "{}"}, {payload}}}'
         return {
             "aggregatetype": event.aggregate_type,
             "aggregateid": event.aggregate_id,
@@ -129,9 +122,7 @@ class TableDestination:
                 normal = to_json(json.loads(text, parse_int=str, parse_float=str))
                 normal.encode()
         except (ValueError, RecursionError):
-            found = (
-                "bytes that are not JSON" if column.type.startswith("json") else "bytes that are not UTF-8"
-            )
+            found = f"bytes that are not {'JSON' if column.type.startswith('json') else 'UTF-8'}"
         else:
             if "\0" not in text and not (column.type == "jsonb" and holds_nul(normal)):
                 return text
@@ -141,6 +132,8 @@ class TableDestination:
             " Use a table whose payload is bytea, or logical messages."
         )
 
+
+Destination: TypeAlias = Messages | TableDestination
 
 _ALLOWED = {
     "id": ("uuid", "text", "character varying", "character"),
@@ -153,7 +146,7 @@ def _conversion(value: str, column_type: str) -> str:
     if column_type == "bytea":
         return f"decode({value}, 'base64')"
     if column_type in ("text", "character varying", "character"):
-        return value  # An explicit cast would cut a long value short without a word.
+        return value  # An explicit cast would silently truncate a long value.
     return f"CAST({value} AS {column_type.replace('%', '%%')})"
 
 

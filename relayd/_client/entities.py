@@ -103,9 +103,8 @@ def _complete(entity: EventSource, recorded: _Recorded) -> Event:
     _, aggregate_type, aggregate_id, event_type, payload, headers = recorded
     if aggregate_id is None:
         (aggregate_id,) = object_mapper(entity).primary_key_from_instance(entity)
-    return Event(
-        aggregate_type, aggregate_id, event_type, payload() if callable(payload) else payload, headers
-    )
+    payload = payload() if callable(payload) else payload
+    return Event(aggregate_type, aggregate_id, event_type, payload, headers)
 
 
 @event.listens_for(Session, "after_flush")
@@ -120,7 +119,7 @@ def _write_recorded(session: Session, _: object) -> None:
 
 @event.listens_for(Session, "after_rollback")
 def _drop_recorded(session: Session) -> None:
-    # Opening a savepoint flushes, so whatever still waits was recorded in the part that is rolled back.
+    # Opening a savepoint flushes, so any pending event was recorded in the part that is rolled back.
     list(_take(session))
 
 

@@ -1,7 +1,7 @@
 """What compiled plans call at run time.
 
 Each function takes a value that is not NULL. One that can fail also takes `what`, the setting and field to
-name in the verdict.
+name in the error.
 """
 
 import binascii
@@ -98,6 +98,10 @@ def utf8(value: bytes, what: str) -> str:
         fail(Reason.BAD_VALUE, f"{what} is not UTF-8 text")
 
 
+def change_case(value: bytes, change: Callable[[str], str], what: str) -> bytes:
+    return change(utf8(value, what)).encode()
+
+
 def json_string(value: bytes, what: str) -> bytes:
     return _encode(utf8(value, what))
 
@@ -173,14 +177,12 @@ def from_epoch(unit: timedelta, value: bytes, what: str) -> bytes:
 
 
 def moment(value: bytes, zone: tzinfo, what: str) -> datetime:
-    """A time as Postgres or ISO 8601 spells it, or a number of milliseconds since 1970."""
+    """A time in Postgres's or ISO 8601's format, or a number of milliseconds since 1970."""
     try:
         if number := _EPOCH_NUMBER.fullmatch(value):
             if 0 < int(number[1]) < _LEAST_MILLISECONDS:
-                fail(
-                    Reason.BAD_VALUE,
-                    f"{what} is too small for milliseconds since 1970; use `decode: epoch_seconds`",
-                )
+                advice = "use `decode: epoch_seconds`"
+                fail(Reason.BAD_VALUE, f"{what} is too small for milliseconds since 1970; {advice}")
             return EPOCH + int(number[1]) * MILLISECOND
         found = datetime.fromisoformat(value.decode())
         return (found if found.tzinfo else found.replace(tzinfo=zone)).astimezone(UTC)
@@ -199,17 +201,17 @@ def record_timestamp(value: bytes, zone: tzinfo, what: str) -> int:
     return milliseconds or 1  # the producer reads 0 as "now"
 
 
-def require_due(value: bytes, zone: tzinfo, now: float, what: str) -> None:
+def require_due(value: bytes, zone: tzinfo, now: Callable[[], float], what: str) -> None:
     if value == b"-infinity":
         return
     due = moment(value, zone, what)
-    if due.timestamp() > now:
+    if due.timestamp() > now():
         detail = f"{what} says that the event is not due until {due.isoformat(timespec='seconds')}"
         raise Unroutable(Reason.NOT_DUE, detail, due_ms=-((EPOCH - due) // MILLISECOND))
 
 
 def spreader(names: frozenset[str], prefixes: tuple[str, ...], what: str) -> Callable[[Headers, bytes], int]:
-    """The function adds an object's members to the headers, which win a clash, and returns the bytes added."""
+    """The function adds a JSON object's members as headers, unless they exist, and returns the bytes added."""
 
     def cost(name: str) -> int:
         """0 for a name that is left out."""

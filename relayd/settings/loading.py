@@ -49,7 +49,7 @@ def load_settings(path: Path | None, *, needs_kafka: bool = True) -> Settings:
     faults = [*file.faults, *_placeholders(data, ())]
     named_in_file = set(outboxes) if isinstance(outboxes := data.get("outboxes"), dict) else set()
     for override in overrides(data, problems):
-        _apply(data, override.path, override.value)
+        _merge(data, override.settings)
         origins[override.path] = override.origin
     faults = [(at, fault) for at, fault in faults if at not in origins]
     faults += _stray_outboxes(data, named_in_file, origins)
@@ -66,10 +66,9 @@ def load_settings(path: Path | None, *, needs_kafka: bool = True) -> Settings:
     try:
         settings = Settings(**data)
     except ValidationError as error:
-        explained = map(_explain, error.errors(include_url=False))
-        faults += [
-            (at, text) for at, text in explained if not any(at[: len(p)] == p for p in file.unreadable)
-        ]
+        for at, text in map(_explain, error.errors(include_url=False)):
+            if not any(at[: len(prefix)] == prefix for prefix in file.unreadable):
+                faults.append((at, text))
     finally:
         BASE_DIRECTORY.reset(token)
 
@@ -85,7 +84,7 @@ def load_settings(path: Path | None, *, needs_kafka: bool = True) -> Settings:
 
 
 def faults_in(data: dict[str, Any]) -> list[str]:
-    """What is wrong with settings that relayd itself wrote, the environment aside."""
+    """Validate settings that relayd generated, ignoring the environment."""
     kafka = {"bootstrap_servers": "unset"} | data.get("kafka", {})
     faults = list(_property_faults(kafka))
     try:
@@ -95,16 +94,12 @@ def faults_in(data: dict[str, Any]) -> list[str]:
     return [f"{format_path(at)}: {text}" for at, text in faults]
 
 
-def _apply(data: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
-    for step in path[:-1]:
-        if not isinstance(data.get(step), dict):
-            data[step] = {}
-        data = data[step]
-    if isinstance(value, dict) and isinstance(data.get(path[-1]), dict):
-        for key, member in value.items():
-            _apply(data[path[-1]], (key,), member)
-    else:
-        data[path[-1]] = value
+def _merge(data: dict[str, Any], override: dict[str, Any]) -> None:
+    for key, value in override.items():
+        if isinstance(value, dict) and isinstance(data.get(key), dict):
+            _merge(data[key], value)
+        else:
+            data[key] = value
 
 
 def _placeholders(value: Any, at: KeyPath) -> Iterator[tuple[KeyPath, str]]:
@@ -114,10 +109,8 @@ def _placeholders(value: Any, at: KeyPath) -> Iterator[tuple[KeyPath, str]]:
             if at or key != "outboxes":
                 yield from _placeholders(member, (*at, key))
     elif isinstance(value, str) and re.search(r"\$\{[A-Za-z_][^{}]*\}", value):
-        yield (
-            at,
-            f"has a ${{...}}, which relayd does not fill in; set the variable {variable_name(at)} instead",
-        )
+        advice = f"set the variable {variable_name(at)} instead"
+        yield at, f"has a ${{...}}, which relayd does not fill in; {advice}"
 
 
 def _stray_outboxes(
@@ -145,9 +138,8 @@ def _unknown_key(at: KeyPath) -> str:
         homes: list[KeyPath] = [(), *((section,) for section in keys_at(())), ("outboxes", "NAME")]
         for home in [*homes, ("outboxes", "NAME", "routes", 0)]:
             if key in keys_at(home):
-                return (
-                    f"unknown key here; it belongs {f'under {format_path(home)}' if home else 'at the top'}"
-                )
+                place = f"under {format_path(home)}" if home else "at the top"
+                return f"unknown key here; it belongs {place}"
         if at[0] == "kafka" and "." in key:
             return "unknown key here; librdkafka's properties belong under kafka.properties"
     return f"unknown key; {suggestion(key, known)}"

@@ -9,11 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Fiel
 T = TypeVar("T")
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
-_SECONDS |= {
-    word + plural: _SECONDS[word[0]]
-    for word in ("second", "minute", "hour", "day", "week")
-    for plural in ("", "s")
-}
+_UNITS = ("second", "minute", "hour", "day", "week")
+_SECONDS |= {word + plural: _SECONDS[word[0]] for word in _UNITS for plural in ("", "s")}
 _SPAN = r"(\d{1,9}(?:\.\d+)?) *([a-z]+) *"
 
 
@@ -27,7 +24,7 @@ def _form(value: object) -> str:
     return "<map>" if isinstance(value, dict | BaseModel) else "<text>"
 
 
-# A setting with several forms is judged only as the form that was written, so a mistake gives one message.
+# Validates a setting only as the form (text, list or map) that was written, so a mistake gives one error.
 BY_FORM = Discriminator(_form, custom_error_type="form", custom_error_message="cannot take this form")
 AS_TEXT, AS_LIST, AS_MAP = Tag("<text>"), Tag("<list>"), Tag("<map>")
 FORM_TAGS = frozenset(tag.tag for tag in (AS_TEXT, AS_LIST, AS_MAP))

@@ -1,23 +1,27 @@
-"""Turn an outbox's settings into the core's mapping, with defaults applied and named fields written out."""
+"""Turn an outbox's settings into a `Mapping`, with defaults applied and named fields expanded."""
+
+from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from datetime import UTC
+from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
 from relayd.mapping import model
 from relayd.mapping.model import Condition, Expression, Header, Mapping, Name, Route, Shape
 from relayd.mapping.syntax import FieldPath, is_template, parse_field, parse_template
-from relayd.settings.outboxes import CloudEvents, Headers, OutboxSettings, RouteSettings
 from relayd.settings.section import listed
 from relayd.settings.values import DebeziumEncoding, Derived, Expectation, Test, Value
 
-# Python's compiler takes only so much nesting, and named fields that repeat each other multiply.
+if TYPE_CHECKING:
+    from relayd.settings.outboxes import CloudEvents, Headers, OutboxSettings, RouteSettings
+
+# Python's compiler limits nesting, and named fields that use each other can grow exponentially.
 _MAX_DEPTH = 32
 _MAX_PARTS = 2000
 
 
-def _require_modest(expression: Expression, where: str) -> None:
+def _limit_complexity(expression: Expression, where: str) -> None:
     parts: list[tuple[object, int]] = [(expression, 0)]
     for part, depth in parts:
         if depth > _MAX_DEPTH or len(parts) > _MAX_PARTS:
@@ -49,7 +53,8 @@ class _Translator:
             self._named[name] = self._value(value, f"{where}.fields.{name}")
 
     def mapping(self) -> Mapping:
-        outbox = self._outbox
+        outbox, at = self._outbox, f"{self._where}.new_rows"
+        new_rows = outbox.new_rows if isinstance(outbox.new_rows, dict) else {}
         return Mapping(
             where=self._where,
             id=self._setting("id"),
@@ -63,13 +68,8 @@ class _Translator:
             due=self._setting("due"),
             zone=UTC if outbox.time_zone == "UTC" else ZoneInfo(outbox.time_zone),
             renamed_columns=tuple(outbox.renamed_columns.items()),
-            new_rows=tuple(self._new_rows()),
+            new_rows=tuple(Condition(Name(c, where=at), one_of=(v,), where=at) for c, v in new_rows.items()),
         )
-
-    def _new_rows(self) -> Iterator[Condition]:
-        where, wanted = f"{self._where}.new_rows", self._outbox.new_rows
-        for column, value in wanted.items() if isinstance(wanted, dict) else ():
-            yield Condition(Name(column, where=where), one_of=(value,), where=where)
 
     def _setting(self, name: str, route: RouteSettings | None = None, where: str = "") -> Expression | None:
         """The route's own value if it has one, else the outbox's."""
@@ -82,20 +82,17 @@ class _Translator:
         return None if value is None else self._value(value, f"{where}.{name}")
 
     def _default(self, column: str, setting: str, *, optional: bool = False) -> Expression:
-        return self._named.get(column) or Name(
-            column, optional, implied=True, where=f"{self._where}.{setting}"
-        )
+        where = f"{self._where}.{setting}"
+        return self._named.get(column) or Name(column, optional, implied=True, where=where)
 
     def _route(self, route: RouteSettings, where: str) -> Route:
-        value = self._setting("value", route, where)
+        value, allow_null_key = self._setting("value", route, where), route.allow_null_key
         assert value is not None
         shape = Shape(
             key=self._setting("key", route, where),
             value=value,
             headers=tuple(self._headers(route, where).values()),
-            allow_null_key=self._outbox.allow_null_key
-            if route.allow_null_key is None
-            else route.allow_null_key,
+            allow_null_key=self._outbox.allow_null_key if allow_null_key is None else allow_null_key,
             partition=self._setting("partition", route, where),
             schema=route.payload_schema.fault if route.payload_schema else None,
         )
@@ -122,19 +119,15 @@ class _Translator:
                     found.pop(name, None)
                 else:
                     required = name in found and found[name].required
-                    found[name] = Header(
-                        name, self._value(value, f"{owner}.headers.{name}", text=True), required
-                    )
+                    expression = self._value(value, f"{owner}.headers.{name}", text=True)
+                    found[name] = Header(name, expression, required)
         return found
 
     def _cloudevents(self, settings: CloudEvents) -> list[Header]:
         """Binary content mode, by the CloudEvents 1.0 Kafka protocol binding."""
         where = f"{self._where}.cloudevents"
         event_id = model.unconverted(self._setting("id") or self._default("id", "cloudevents"))
-        headers = [
-            Header("ce_specversion", model.Text((b"1.0",))),
-            Header("ce_id", event_id, required=True),
-        ]
+        headers = [Header("ce_specversion", model.Text((b"1.0",))), Header("ce_id", event_id, required=True)]
         for name in ("source", "type", "subject", "dataschema", "content_type"):
             if (value := getattr(settings, name)) is not None:
                 header = "content-type" if name == "content_type" else f"ce_{name}"
@@ -160,7 +153,7 @@ class _Translator:
 
     def _value(self, value: Value, where: str, *, text: bool = False) -> Expression:
         expression = self._expression(value, where, text)
-        _require_modest(expression, where)
+        _limit_complexity(expression, where)
         return expression
 
     def _expression(self, value: Value, where: str, text: bool) -> Expression:
