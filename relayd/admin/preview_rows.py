@@ -3,11 +3,10 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import psycopg
-from psycopg import sql
 
 from relayd.errors import ConfigError
 from relayd.mapping import type_oids
@@ -16,7 +15,7 @@ from relayd.mapping.record import Unroutable
 from relayd.mapping.row import MESSAGE_COLUMNS, Column, Row, TableSchema
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection, describe
-from relayd.postgres.rows import Ordered
+from relayd.postgres.rows import Ordered, literal, pages, quoted
 from relayd.text import suggestion
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -97,49 +96,26 @@ def as_stored(conn: Connection, table: Table, objects: Sequence[bytes], path: Pa
         raise ConfigError(
             f"{path}: {table.name} has no column {name!r}; {suggestion(name, known)}" for name in unknown
         )
-    rows = sql.Literal(f"[{b','.join(objects).decode()}]")
-    source = sql.SQL("json_populate_recordset(NULL::{}, {})").format(_verbatim(table.name), rows)
-    return _select(conn, table, source, str(path))
+    rows = literal(f"[{b','.join(objects).decode()}]")
+    return _select(conn, table, f"json_populate_recordset(NULL::{table.name}, {rows})", str(path))
 
 
 def from_table(conn: Connection, ordered: Ordered, where: str | None, limit: int) -> Rows:
     """The newest rows, oldest first, if there is a column to tell them by."""
     table, order_by = ordered
-    source = sql.SQL("{} WHERE ({}\n) {} LIMIT {}").format(
-        _verbatim(table.name),
-        _verbatim(where or "true"),
-        _verbatim(f"ORDER BY {order_by} DESC" if order_by else ""),
-        limit,
-    )
+    order = f"ORDER BY {order_by} DESC" if order_by else ""
+    source = f"{table.name} WHERE ({where or 'true'}\n) {order} LIMIT {limit}"
     columns, rows = _select(conn, table, source, "--where" if where else table.name)
     return Rows(columns, rows[::-1] if order_by else rows)
 
 
-def _verbatim(text: Any) -> sql.SQL:
-    return sql.SQL(text)
-
-
-def _select(conn: Connection, table: Table, source: sql.Composable, origin: str) -> Rows:
-    columns = sql.SQL(", ").join(sql.Identifier(column.name) for column in table.columns)
-    query = sql.SQL("SELECT {} FROM {}").format(columns, source).as_bytes(conn)
+def _select(conn: Connection, table: Table, source: str, origin: str) -> Rows:
+    query = f"SELECT {', '.join(quoted(column.name) for column in table.columns)} FROM {source}"
     conn.read_only = True
     try:
-        with conn.transaction():
-            if conn.info.parameter_status("server_encoding") == "SQL_ASCII":
-                conn.execute("SET LOCAL client_encoding = 'SQL_ASCII'")  # the bytes as the stream has them
-            # Prepared, so that it is one statement and cannot end the read-only transaction.
-            result = conn.execute(query, prepare=True).pgresult
-    except (
-        psycopg.DataError,
-        psycopg.ProgrammingError,
-        psycopg.IntegrityError,
-        psycopg.InternalError,
-    ) as error:
-        if isinstance(error, psycopg.errors.InsufficientPrivilege):
-            raise
-        raise ConfigError([f"{origin}: {describe(error)}"]) from None
-    assert result is not None
-    cells = range(result.nfields)
-    return Rows(
-        table.columns, [[result.get_value(row, cell) for cell in cells] for row in range(result.ntuples)]
-    )
+        with conn.transaction():  # `pages` runs a single statement, so --where cannot end this transaction
+            return Rows(table.columns, [row for page in pages(conn, query) for row in page])
+    except psycopg.errors.InsufficientPrivilege:
+        raise
+    except (psycopg.DataError, psycopg.ProgrammingError, psycopg.IntegrityError, psycopg.InternalError) as e:
+        raise ConfigError([f"{origin}: {describe(e)}"]) from None

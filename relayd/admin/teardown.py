@@ -15,7 +15,7 @@ from relayd.admin import emit_function
 from relayd.errors import CommandError, Fault, NeedsOperator, Reason, Transient
 from relayd.kafka.admin import TIMEOUT, Cluster
 from relayd.kafka.inspection import reach
-from relayd.postgres import drift
+from relayd.postgres import drift, slot_peek
 from relayd.postgres.catalog import lock_key, read_catalog, read_slot
 from relayd.postgres.connection import Connection, describe
 from relayd.postgres.migrations import own_tables
@@ -24,15 +24,6 @@ from relayd.relay.resume import StoredCheckpoints, address_of
 from relayd.settings.model import Settings
 
 BEGUN = "A teardown of this slot was begun. Run `relayd teardown` again to finish it."
-
-# An Insert frame starts with its table's oid. A Message frame has a flag, a position and then its prefix.
-_PEEK = """
-SELECT count(*), count(*) FILTER (WHERE substr(data, 1, 5) = ANY (%(inserts)s::bytea[])
-    OR substr(data, 1, 2) = '\\x4d01'
-    AND EXISTS (SELECT FROM unnest(%(prefixes)s::bytea[]) p WHERE substr(data, 11, length(p)) = p))
-FROM pg_logical_slot_peek_binary_changes(%(slot)s, NULL, %(limit)s::int,
-    'proto_version', '1', 'publication_names', quote_ident(%(publication)s), 'messages', 'true')
-"""
 
 
 class Step(NamedTuple):
@@ -96,30 +87,12 @@ class Teardown:
         elif (
             slot_state.resend
             or any(outbox.backfill for outbox in slot_state.outboxes)
-            or self._slot_has_events()
+            or slot_peek.has_events(self._conn, self._slot_state)
         ):
             losses.append(
                 "Some events are not yet delivered. Stop the writers, and run a relay until it catches up."
             )
         return losses
-
-    def _slot_has_events(self) -> bool:
-        outboxes = self._slot_state.outboxes
-        oids = [
-            oid for outbox in outboxes if outbox.table_oid for oid in (outbox.table_oid, *outbox.partitions)
-        ]
-        params = {
-            "slot": self._slot_state.slot,
-            "publication": self._slot_state.publication,
-            "inserts": [b"I" + oid.to_bytes(4) for oid in oids],
-            "prefixes": [outbox.source.encode() + b"\0" for outbox in outboxes if not outbox.table_oid],
-        }
-        limit = 100
-        while True:  # a little at first, since Postgres gathers the whole answer before it gives any
-            frames, events = self._conn.one(_PEEK, params | {"limit": limit})
-            if events or frames < limit:
-                return bool(events)
-            limit = min(frames * 10, 2**31 - 1)
 
     def run(self) -> list[str]:
         """Returns what was removed. Call after `seize`."""

@@ -40,7 +40,7 @@ def version_and_link(conn: Connection, findings: Findings) -> None:
             "The server's certificate is not checked, so others on the network could read events and the password. "
             "Add sslmode=verify-full and sslrootcert=FILE to postgres.dsn.",
         )
-    if info.parameter_status("server_encoding") == "SQL_ASCII":
+    if conn.is_sql_ascii:
         findings.warn(
             "encoding",
             "The database's encoding is SQL_ASCII, so it accepts text that is not UTF-8, and relayd sends those "

@@ -3,7 +3,7 @@
 import getpass
 import socket
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from relayd.deadletters.store import decode_columns
 from relayd.mapping.row import Row, TableSchema
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection
-from relayd.postgres.slot_peek import column_places
+from relayd.postgres.slot_peek import row_converter
 from relayd.settings.model import Settings
 
 # Later ones belong to a Kafka transaction that may yet abort.
@@ -177,16 +177,16 @@ def dead_letter_rows(
     conn: Connection, settings: Settings, tables: Mapping[str, Table]
 ) -> Iterator[tuple[str, list[str], Row]]:
     """Each dead letter's outbox, the topics that it is done with, and its row in today's layout."""
-    places: dict[tuple[str, str], list[int | None]] = {}
+    converters: dict[tuple[str, str], Callable[[Row], Row]] = {}
     for outbox, done, columns, row in conn.cursor(binary=True).stream(
         "SELECT outbox, done, layout, fields FROM relayd.dead_letters WHERE slot = %s AND outbox = ANY (%s)",
         [settings.postgres.slot, list(tables)],
         size=16,
     ):
-        if (outbox, columns) not in places:
-            renamed = settings.outboxes[outbox].renamed_columns
-            places[outbox, columns] = column_places(decode_columns(columns), tables[outbox], renamed)
-        yield outbox, done, [None if place is None else row[place] for place in places[outbox, columns]]
+        if (outbox, columns) not in converters:
+            config = settings.outboxes[outbox]
+            converters[outbox, columns] = row_converter(decode_columns(columns), tables[outbox], config)
+        yield outbox, done, converters[outbox, columns](row)
 
 
 def decided_events(conn: Connection, slot: str) -> dict[str, dict[str | None, set[str]]]:

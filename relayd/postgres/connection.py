@@ -2,16 +2,19 @@
 
 import os
 import re
+from collections.abc import Generator
 from functools import cached_property
 from typing import Any
 
 import psycopg
-from psycopg import sql
+from psycopg import generators, pq, sql
 from psycopg.abc import RV, PQGen
+from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import TupleRow
 
 from relayd.errors import Fault, NeedsOperator, Reason, Transient
+from relayd.mapping import type_oids
 from relayd.settings.model import PostgresSettings
 
 # Each applies unless the DSN or libpq's own variable says otherwise.
@@ -52,6 +55,7 @@ _REFUSALS = {
     r"permission denied for database": "Have a DBA run `GRANT CONNECT ON DATABASE {database} TO {role};`.",
 }
 _FULL = r"too many|slots are reserved"
+_CHUNK_ROWS = 64
 
 
 class ServerFull(Transient):
@@ -77,6 +81,32 @@ class Connection(psycopg.Connection[TupleRow]):
         row = self.execute(query, params).fetchone()
         assert row is not None
         return row
+
+    def raw_chunks(self, query: str, *, binary: bool) -> Generator[list[TupleRow], None, None]:
+        """Run one statement, and yield its rows undecoded as they arrive. Stopping early closes the connection."""
+        pgconn, loader, error = self.pgconn, Transformer(), None
+        try:
+            pgconn.send_query_params(query.encode(), None, result_format=pq.Format(binary))
+            pgconn.set_chunked_rows_mode(_CHUNK_ROWS)
+            self.wait(generators.send(pgconn))
+            while (result := self.wait(generators.fetch(pgconn))) is not None:
+                if result.status == pq.ExecStatus.FATAL_ERROR:
+                    error = error or error_of(result)
+                elif result.ntuples:
+                    loader.set_pgresult(result, set_loaders=False)
+                    # The binary bytea loader copies a value's bytes unchanged.
+                    loader.set_loader_types([type_oids.BYTEA] * result.nfields, pq.Format.BINARY)
+                    yield loader.load_rows(0, result.ntuples, tuple)
+        except BaseException:
+            self.close()
+            raise
+        if error:
+            raise error
+
+    @property
+    def is_sql_ascii(self) -> bool:
+        """Whether the database accepts text that is not valid UTF-8."""
+        return self.info.parameter_status("server_encoding") == "SQL_ASCII"
 
     @cached_property
     def system_id(self) -> str | None:
@@ -141,6 +171,10 @@ def _quoted(params: dict[str, Any], keyword: str) -> str:
 def stream_name(slot: str) -> str:
     """The replication connection's application_name, which Postgres cuts at 63 bytes."""
     return f"relayd:{slot}"[:63]
+
+
+def error_of(result: pq.abc.PGresult) -> psycopg.Error:
+    return psycopg.errors.error_from_result(result, "utf-8")
 
 
 def describe(error: psycopg.Error) -> str:

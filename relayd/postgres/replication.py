@@ -13,6 +13,7 @@ from psycopg import pq, sql
 from relayd.core.pgoutput import status_update
 from relayd.core.read_pacer import BURST
 from relayd.errors import RECOVER, NeedsOperator, Reason, Transient
+from relayd.postgres.connection import error_of
 from relayd.postgres.slot_lock import SlotLock
 
 log = structlog.get_logger()
@@ -31,7 +32,7 @@ class Stream:
         self._lost: psycopg.OperationalError | None = None
         self._taken = self._largest = 0  # bytes of frames from the last refill, and from any
         conn.add_notice_handler(self._on_notice)
-        if conn.info.parameter_status("server_encoding") == "SQL_ASCII":
+        if conn.is_sql_ascii:
             conn.configure({"client_encoding": "SQL_ASCII"})  # or one invalid byte stops the slot for good
         publication = sql.Identifier(settings.publication).as_string().replace("'", "''")
         # From 0/0: the server trusts any other position, even one from another server.
@@ -133,7 +134,7 @@ class Stream:
 def _ended(result: pq.abc.PGresult | None) -> Exception:
     if result is None or result.status != pq.ExecStatus.FATAL_ERROR:
         return Transient(Reason.POSTGRES, "Postgres ended the stream, as it does when it shuts down.")
-    error = psycopg.errors.error_from_result(result)
+    error = error_of(result)
     if error.diag.source_function == "get_publication_oid":  # the message may be in any language
         return NeedsOperator(Reason.PUBLICATION_CHANGED, f"Postgres: {error.diag.message_primary}.", RECOVER)
     if isinstance(error, psycopg.errors.UndefinedObject | psycopg.errors.ObjectNotInPrerequisiteState):

@@ -1,15 +1,14 @@
 """Reading an outbox table so that each row has exactly the bytes that the stream would carry."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from itertools import chain
 from typing import NamedTuple, Self
 
 import psycopg
-from psycopg import generators, pq, sql
-from psycopg.adapt import Transformer
+from psycopg import sql
 
 from relayd.errors import ConfigError, Reason, Transient
-from relayd.mapping import type_oids
 from relayd.mapping.row import Row
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection, connect, describe
@@ -20,7 +19,6 @@ from relayd.text import suggestion
 # On the column `seq` of the table that set-up makes. Unlike a record, it is there when a DBA made the table.
 ORDER_COMMENT = "relayd: the order of insertion"
 
-_CHUNK_ROWS = 64
 _PAGE_BYTES = 4 << 20
 
 
@@ -35,36 +33,19 @@ def connect_for_reading(settings: PostgresSettings) -> Connection:
 def pages(
     conn: Connection, query: str, *, binary: bool = False, page_rows: int = 2048
 ) -> Iterator[list[Row]]:
-    """The result, as the server sends it, a few megabytes at a time. Stopping early closes the connection."""
-    raw = conn.info.parameter_status("server_encoding") == "SQL_ASCII"
-    if raw:  # as for the stream: its bytes need not be valid UTF-8
+    """The result's undecoded rows, a few megabytes at a time. Stopping early closes the connection."""
+    if conn.is_sql_ascii:  # as for the stream: its bytes need not be valid UTF-8
         conn.execute("SET client_encoding = 'SQL_ASCII'")
-    pgconn, loader, finished = conn.pgconn, Transformer(), False
     page: list[Row] = []
-    size, error = 0, None
-    try:
-        pgconn.send_query_params(query.encode(), None, result_format=pq.Format(binary))
-        pgconn.set_chunked_rows_mode(_CHUNK_ROWS)
-        conn.wait(generators.send(pgconn))
-        while (result := conn.wait(generators.fetch(pgconn))) is not None:
-            if result.status == pq.ExecStatus.FATAL_ERROR:
-                error = error or psycopg.errors.error_from_result(result, "utf-8")
-            elif result.ntuples:
-                loader.set_pgresult(result, set_loaders=False)
-                loader.set_loader_types([type_oids.BYTEA] * result.nfields, pq.Format.BINARY)  # copies bytes
-                rows = loader.load_rows(0, result.ntuples, tuple)
-                page += rows
-                size += sum(map(len, filter(None, chain.from_iterable(rows))))
-                if len(page) >= page_rows or size >= _PAGE_BYTES:
-                    yield page
-                    page, size = [], 0
-        finished = True
-    finally:
-        if not finished:
-            conn.close()
-    if error:
-        raise error
-    if raw:
+    size = 0
+    with closing(conn.raw_chunks(query, binary=binary)) as chunks:
+        for rows in chunks:
+            page += rows
+            size += sum(map(len, filter(None, chain.from_iterable(rows))))
+            if len(page) >= page_rows or size >= _PAGE_BYTES:
+                yield page
+                page, size = [], 0
+    if conn.is_sql_ascii:
         conn.execute("SET client_encoding = 'UTF8'")
     if page:
         yield page

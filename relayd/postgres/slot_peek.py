@@ -1,7 +1,7 @@
 """Looking at what is still in the slot, without disturbing the slot's holder."""
 
 import secrets
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 
 from relayd.core import pgoutput
@@ -10,10 +10,42 @@ from relayd.mapping.row import Row, TableSchema, renamed
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection
 from relayd.postgres.rows import connect_for_reading, literal, pages
-from relayd.postgres.schema import SlotState
+from relayd.postgres.schema import OutboxState, SlotState
 from relayd.settings.model import Settings
+from relayd.settings.outboxes import OutboxSettings
 
 _HEADER = bytes(pgoutput.KIND)  # the SQL functions give messages without the stream's framing
+
+# An Insert message starts with its table's OID. A logical message has a flag, an LSN and then its prefix.
+_COUNT_EVENTS = """
+SELECT count(*), count(*) FILTER (WHERE substr(data, 1, 5) = ANY (%s::bytea[])
+    OR substr(data, 1, 2) = '\\x4d01'
+    AND EXISTS (SELECT FROM unnest(%s::bytea[]) p WHERE substr(data, 11, length(p)) = p)) FROM
+"""
+
+
+def _changes(slot: str, publication: str, *, until_lsn: int | None = None, limit: int | None = None) -> str:
+    """SQL for the slot's pgoutput messages, which stay in the slot. Logical messages come only with a `limit`."""
+    until = None if until_lsn is None else format_lsn(until_lsn)
+    return f"""pg_logical_slot_peek_binary_changes({literal(slot)}, {literal(until)}, {literal(limit)},
+        'proto_version', '1', 'publication_names', quote_ident({literal(publication)}), 'messages', '{bool(limit)}')"""
+
+
+def _outboxes_by_oid(slot_state: SlotState) -> dict[int, OutboxState]:
+    return {oid: o for o in slot_state.outboxes if o.table_oid for oid in (o.table_oid, *o.partitions)}
+
+
+def has_events(conn: Connection, slot_state: SlotState) -> bool:
+    """Whether the slot has an event of any outbox. This reads the slot itself, so no relay may be streaming."""
+    inserts = [b"I" + oid.to_bytes(4) for oid in _outboxes_by_oid(slot_state)]
+    prefixes = [outbox.source.encode() + b"\0" for outbox in slot_state.outboxes if not outbox.table_oid]
+    limit = 100  # small at first, since Postgres builds the whole result before it returns any
+    while True:
+        changes = _changes(slot_state.slot, slot_state.publication, limit=limit).replace("%", "%%")
+        messages, events = conn.one(_COUNT_EVENTS + changes, [inserts, prefixes])
+        if events or messages < limit:
+            return bool(events)
+        limit = min(messages * 10, 2**31 - 1)
 
 
 def past_every_commit(conn: Connection, slot: str) -> int:
@@ -62,14 +94,8 @@ def _peek(
     tables: Mapping[str, Table],
     until_lsn: int,
 ) -> Generator[tuple[str, Row], None, None]:
-    outboxes = {
-        oid: outbox
-        for outbox in slot_state.outboxes
-        if outbox.name in tables
-        for oid in (outbox.table_oid, *outbox.partitions)
-    }
-    query = f"""SELECT data FROM pg_logical_slot_peek_binary_changes('{copy}', '{format_lsn(until_lsn)}', NULL,
-                'proto_version', '1', 'publication_names', quote_ident({literal(slot_state.publication)}))"""
+    outboxes = {oid: outbox for oid, outbox in _outboxes_by_oid(slot_state).items() if outbox.name in tables}
+    query = f"SELECT data FROM {_changes(copy, slot_state.publication, until_lsn=until_lsn)}"
     readers, commit_lsn = {}, 0
     for page in pages(conn, query, binary=True):
         for (message,) in page:
@@ -79,21 +105,17 @@ def _peek(
                 commit_lsn = pgoutput.unpack_begin(frame)[0]
             elif kind == pgoutput.RELATION and (outbox := outboxes.get(pgoutput.table_of(frame))):
                 columns = pgoutput.parse_columns(frame)
-                readers[pgoutput.insert_head(pgoutput.table_of(frame), len(columns))] = (
-                    outbox.name,
-                    parse_lsn(outbox.start_lsn),
-                    column_places(
-                        columns, tables[outbox.name], settings.outboxes[outbox.name].renamed_columns
-                    ),
-                )
+                convert = row_converter(columns, tables[outbox.name], settings.outboxes[outbox.name])
+                head = pgoutput.insert_head(pgoutput.table_of(frame), len(columns))
+                readers[head] = outbox.name, parse_lsn(outbox.start_lsn), convert
             elif reader := readers.get(frame[pgoutput.INSERT_HEAD]):
-                name, start_lsn, places = reader
+                name, start_lsn, convert = reader
                 if start_lsn <= commit_lsn < until_lsn:
-                    row = pgoutput.parse_row(frame)
-                    yield name, [None if place is None else row[place] for place in places]
+                    yield name, convert(pgoutput.parse_row(frame))
 
 
-def column_places(written: TableSchema, table: Table, renames: Mapping[str, str]) -> list[int | None]:
-    """Where each of the table's columns is in a row that was written before the table last changed."""
-    places = {column.name: place for place, column in enumerate(renamed(written, renames.items()))}
-    return [places.get(column.name) for column in table.columns]
+def row_converter(written: TableSchema, table: Table, outbox: OutboxSettings) -> Callable[[Row], Row]:
+    """Converts a row that was written under an earlier table schema to the table's current columns."""
+    old = {column.name: at for at, column in enumerate(renamed(written, outbox.renamed_columns.items()))}
+    indexes = [old.get(column.name) for column in table.columns]
+    return lambda row: [None if at is None else row[at] for at in indexes]

@@ -90,7 +90,7 @@ def create(
 def _copy_rows(
     conn: Connection, slot: str, request: int, name: str, table: Table, items: list[tuple[int, Item]]
 ) -> None:
-    encoding = "SQL_ASCII" if conn.info.parameter_status("server_encoding") == "SQL_ASCII" else "UTF8"
+    encoding = "SQL_ASCII" if conn.is_sql_ascii else "UTF8"
     # Unlike a cast, concat uses the type's output function, as the stream does.
     fields = ", ".join(
         f"CASE WHEN num_nonnulls({column}) = 1 THEN convert_to(concat({column}), '{encoding}') END"
