@@ -8,15 +8,7 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from relayd.admin.recipes import (
-    Recipe,
-    column_for,
-    guesses,
-    likelihood,
-    recipe_for,
-    unsent_rows,
-    why_unservable,
-)
+from relayd.admin.recipes import column_for, guesses, likelihood, recipe_for, unsent_rows, why_unservable
 from relayd.errors import CommandError, ConfigError
 from relayd.mapping.syntax import spell_field
 from relayd.postgres.catalog import Table, read_table
@@ -35,18 +27,7 @@ WHERE relkind IN ('r', 'p') AND NOT relispartition AND relpersistence <> 't'
   AND relnamespace::regnamespace::text NOT IN ('pg_catalog', 'information_schema', 'relayd')
 ORDER BY 1
 """
-_PUBLIC_PARAMETERS = (
-    "host",
-    "hostaddr",
-    "port",
-    "dbname",
-    "user",
-    "service",
-    "sslmode",
-    "sslrootcert",
-    "sslcert",
-    "sslkey",
-)
+_PUBLIC_PARAMETERS = "host hostaddr port dbname user service sslmode sslrootcert sslcert sslkey"
 _INDENT = " " * 4
 
 
@@ -67,21 +48,21 @@ def propose_config(settings: Settings, table_name: str | None) -> str:
     if why := why_unservable(names):
         raise CommandError(f"relayd cannot relay {table.name}: {why}.")
     recipe = recipe_for(names)
-    text = _from_recipe(recipe, table) if recipe else _from_guesses(table)
+    known = as_comment(f"{table.name} has the columns of a known outbox.")
+    text = f"{known}#\n{recipe.text()}" if recipe else _from_guesses(table)
     unsent = recipe.unsent if recipe else unsent_rows(table.columns)
     source = as_yaml({"table": table.name}) + (_existing_rows(unsent) if has_rows else "")
     text = re.sub(r"(?m)^    table: .*\n", lambda _: textwrap.indent(source, _INDENT), text, count=1)
     if recorded:
-        heading = as_yaml({"outboxes": {recorded: None}}).replace(" null\n", "\n")
-        text = re.sub(r"(?m)^outboxes:\n  \S.*\n", lambda _: heading, text, count=1)
+        text = re.sub(r"(?m)^outboxes:\n  \S.*\n", lambda _: _opening(recorded), text, count=1)
     return _with_connections(text, settings)
 
 
 def _recorded_name(conn: Connection, slot: str, table: Table) -> str | None:
     """The name under which the slot already serves this table. Under another, relayd would not start."""
     with suppress(psycopg.errors.InsufficientPrivilege):
-        if record := read_slot_state(conn, slot):
-            return next((outbox.name for outbox in record.outboxes if outbox.table_oid == table.oid), None)
+        if slot_state := read_slot_state(conn, slot):
+            return next((o.name for o in slot_state.outboxes if o.table_oid == table.oid), None)
     return None
 
 
@@ -91,7 +72,7 @@ def _find_outbox(conn: Connection) -> str:
     if not best:
         raise CommandError(
             f"No table in database {conn.info.dbname} looks like an outbox. Name yours with --table, "
-            "or have one made with `relayd setup --create-table`.",
+            "or have one made with `relayd setup --create-table`."
         )
     found: list[str] = [name for name, score in scores.items() if score == best]
     if len(found) > 1:
@@ -109,18 +90,16 @@ def _has_rows(conn: Connection, table: Table) -> bool:
 
 
 def _existing_rows(unsent: str | None) -> str:
-    choices = [{"existing_rows": choice} for choice in ("skip", "publish")]
     text = as_comment("The table already has rows, so relayd will not start until you choose one of these:")
-    text += "".join(f"# {as_yaml(choice)}" for choice in choices)
-    return text + (
-        f"# existing_rows: {{{as_yaml({'where': unsent}).strip()}}}\n"
-        if unsent and unsent.isprintable()
-        else ""
-    )
+    text += "# existing_rows: skip\n# existing_rows: publish\n"
+    if unsent and unsent.isprintable():
+        text += f"# existing_rows: {{{as_yaml({'where': unsent}).strip()}}}\n"
+    return text
 
 
-def _from_recipe(recipe: Recipe, table: Table) -> str:
-    return as_comment(f"{table.name} has the columns of a known outbox.") + "#\n" + recipe.text()
+def _opening(name: str) -> str:
+    """The YAML lines that come before an outbox's settings."""
+    return as_yaml({"outboxes": {name: None}}).replace(" null\n", "\n")
 
 
 def _from_guesses(table: Table) -> str:
@@ -128,7 +107,7 @@ def _from_guesses(table: Table) -> str:
         names = ", ".join(column.name for column in table.columns)
         raise CommandError(
             f"None of the columns of {table.name} looks like a payload: {names}. Write its config by hand, "
-            "starting from config/relayd.yaml.",
+            "starting from config/relayd.yaml."
         )
     name = re.sub(r"[^A-Za-z0-9]+", "_", table.name.partition(".")[2]).strip("_")[:60] or "outbox"
     body = "table: TABLE\n"
@@ -138,28 +117,20 @@ def _from_guesses(table: Table) -> str:
         body += as_comment(
             "Delete rows once they are delivered and this old. Without it, relayd deletes nothing."
         )
-        body += "".join(
-            map(
-                as_comment,
-                as_yaml({"retention": {"keep": "7d", "column": spell_field(created.name)}}).splitlines(),
-            )
-        )
+        retention = as_yaml({"retention": {"keep": "7d", "column": spell_field(created.name)}})
+        body += "".join(map(as_comment, retention.splitlines()))
     heading = as_comment(
         f"Guessed from the columns of {table.name}. See what it sends with `relayd preview`. If something "
         "else sends these rows today, switch it off when relayd takes over, or events go out twice."
     )
-    return (
-        f"{heading}\n"
-        + as_yaml({"outboxes": {name: None}}).replace(" null\n", "\n")
-        + textwrap.indent(body, _INDENT)
-    )
+    return f"{heading}\n{_opening(name)}{textwrap.indent(body, _INDENT)}"
 
 
 def _with_connections(text: str, settings: Settings) -> str:
     """Add `postgres` and `kafka` after the opening comment. Nothing that could be a secret is written."""
     heading, _, body = text.partition("\n\n")
     parameters = conninfo_to_dict(settings.postgres.dsn.get_secret_value())
-    public: dict[str, Any] = {name: parameters[name] for name in _PUBLIC_PARAMETERS if name in parameters}
+    public: dict[str, Any] = {key: parameters[key] for key in _PUBLIC_PARAMETERS.split() if key in parameters}
     postgres = {"dsn": make_conninfo(**public), "slot": settings.postgres.slot}
     if settings.postgres.publication != settings.postgres.slot:
         postgres["publication"] = settings.postgres.publication

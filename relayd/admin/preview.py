@@ -14,10 +14,9 @@ from relayd.core.dead_letter import BlockedKeys, Rejection
 from relayd.core.dispatch import Dispatcher
 from relayd.core.partition_queues import PartitionQueues, Topic, TopicInfo
 from relayd.errors import CommandError, ConfigError, Fault, Reason
-from relayd.kafka.admin import LARGEST_REQUEST, Cluster, TopicStatus, for_delivery
+from relayd.kafka.admin import LARGEST_REQUEST, Cluster, TopicStatus, for_delivery, missing_among
 from relayd.kafka.producer import PARTITIONERS
 from relayd.mapping.record import Record, Unroutable
-from relayd.mapping.router import Router
 from relayd.postgres.catalog import Table, read_table
 from relayd.postgres.connection import Connection, connect
 from relayd.postgres.partition_counts import Count, in_use, read_counts
@@ -124,12 +123,8 @@ class Preview:
         except Fault as fault:
             self.notes.append(f"{fault}\nKafka was not asked, {advice}")
             return {}
-        for name, verdict in verdicts.items():
-            if (
-                kafka.create_topics
-                and isinstance(verdict, Rejection)
-                and verdict.cause == Reason.MISSING_TOPIC
-            ):
+        if kafka.create_topics:
+            for name in missing_among(verdicts):
                 verdicts[name] = TopicInfo(kafka.create_topics.partitions, LARGEST_REQUEST)
         return verdicts
 
@@ -143,7 +138,7 @@ class Preview:
         written, where = self.settings.outboxes[name].table or "", f"outboxes.{name}.table"
         if (table := read_table(conn, written, where=where)) is None:
             raise CommandError(
-                f"{where}: database {conn.info.dbname} has no table {written}. `relayd init` looks for it.",
+                f"{where}: database {conn.info.dbname} has no table {written}. `relayd init` looks for it."
             )
         with suppress(psycopg.errors.InsufficientPrivilege):  # a developer's role may see only the outbox
             self.counts = read_counts(conn, self.settings.postgres.slot)
@@ -161,8 +156,7 @@ class Preview:
         return None
 
     def _add(self, name: str, rows: Rows, *, check: bool = False) -> None:
-        router: Router = self.settings.routers()[name]
-        plan = router.plan(rows.columns)
+        plan = self.settings.routers()[name].plan(rows.columns)
         if check and plan.problems:
             raise ConfigError(plan.problems)
         for row in rows.rows:

@@ -68,12 +68,6 @@ _TYPES = {
 }
 
 
-class Guess(NamedTuple):
-    setting: str
-    value: Any
-    remark: str
-
-
 def recipe_for(names: Collection[str]) -> Recipe | None:
     return next((recipe for recipe in RECIPES if set(recipe.columns.split()) <= set(names)), None)
 
@@ -115,33 +109,26 @@ def unsent_rows(columns: TableSchema) -> str | None:
     return f"{name} IS NOT TRUE" if sent.type_oid == type_oids.BOOL else f"{name} IS NULL"
 
 
-def guesses(columns: TableSchema, fallback_topic: str) -> Iterator[Guess]:
+def guesses(columns: TableSchema, fallback_topic: str) -> Iterator[tuple[str, Any, str]]:
+    """Each setting's name, its value, and a comment to write above it."""
     field = {role: spell_field(c.name) if (c := column_for(role, columns)) else None for role in _ROLES}
     unknown = "No column looked like it: name one, or"
-    yield Guess(
-        "id", field["id"], "The event's id, sent as header `id`." if field["id"] else f"{unknown} send no id."
-    )
-    if field["key"]:
-        yield Guess("key", field["key"], "Events with the same key stay in commit order.")
-    else:
-        yield Guess(
-            "key",
-            None,
-            f"The key. {unknown} a path like {field['value']}.order_id. With null, events have no order.",
-        )
-    yield Guess("value", field["value"], "Sent untouched.")
+    no_id = f"{unknown} send no id."
+    yield "id", field["id"], "The event's id, sent as header `id`." if field["id"] else no_id
+    no_key = f"The key. {unknown} a path like {field['value']}.order_id. With null, events have no order."
+    yield "key", field["key"], "Events with the same key stay in commit order." if field["key"] else no_key
+    yield "value", field["value"], "Sent untouched."
     headers = {name: f"{{{field[name]}}}" for name in ("type", "traceparent", "tracestate") if field[name]}
-    yield Guess("headers", headers, "")
+    yield "headers", headers, ""
     if field["headers"] or any(column.name == "headers" for column in columns):
-        yield Guess("headers_from", field["headers"], "A JSON object whose members become headers.")
+        yield "headers_from", field["headers"], "A JSON object whose members become headers."
     if field["due"]:
-        yield Guess("due", field["due"], "An event that is not due yet waits as a dead letter.")
+        yield "due", field["due"], "An event that is not due yet waits as a dead letter."
     if order := column_for("order", columns) or column_for("created", columns):
-        yield Guess("order_by", spell_field(order.name), "For commands that read the table.")
+        yield "order_by", spell_field(order.name), "For commands that read the table."
     if field["topic"]:
         topic = f"{{{field['topic']}}}"
     else:
         topic = f"outbox.event.{{{field['aggregate']}}}" if field["aggregate"] else fallback_topic
-    yield Guess(
-        "routes", [{"topic": topic}], "The first route that matches wins. Add `when` to choose among several."
-    )
+    advice = "The first route that matches wins. Add `when` to choose among several."
+    yield "routes", [{"topic": topic}], advice

@@ -45,9 +45,9 @@ def repartition(
         slot_state, counts = require_set_up(conn, slot), partition_counts.read_counts(conn, slot)
         info = cluster.describe([topic])[topic]
         if not isinstance(info, TopicInfo):
-            hint = f" Of the topics that relayd has sent to, {suggestion(topic, counts)}" * (
-                bool(counts) and topic not in counts
-            )
+            hint = ""
+            if counts and topic not in counts:
+                hint = f" Of the topics that relayd has sent to, {suggestion(topic, counts)}"
             raise CommandError(f"Cannot repartition: {info.detail.partition(';')[0]}.{hint}")
         change = Change(topic, partition_counts.in_use(counts, topic, info), info.partitions)
         if change.old_partitions == change.new_partitions:
@@ -103,7 +103,7 @@ def _wait(obstacle: Callable[[], str | None], deadline: float) -> None:
     while found := obstacle():
         if time.monotonic() > deadline:
             raise CommandError(
-                f"Gave up waiting, because {found}. Nothing was changed. Run it again, or raise --timeout.",
+                f"Gave up waiting, because {found}. Nothing was changed. Run it again, or raise --timeout."
             )
         if time.monotonic() - logged_at > LOG_INTERVAL:
             logged_at = time.monotonic()

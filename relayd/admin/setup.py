@@ -36,7 +36,7 @@ def sql_for_dba(settings: Settings, *, create_table: bool) -> list[str]:
 def emit_functions(settings: Settings, *, create_table: bool) -> dict[str, str]:
     """Each function's definition, by name. A table of another shape is an error only if no outbox fits."""
     functions: dict[str, str] = {}
-    problems = []
+    slot, problems = settings.postgres.slot, []
     with closing(connect(settings.postgres)) as conn:
         tables = read_catalog(conn, settings).tables
         for name, outbox in settings.outboxes.items():
@@ -46,18 +46,14 @@ def emit_functions(settings: Settings, *, create_table: bool) -> dict[str, str]:
                     raise fault
             try:
                 if outbox.messages:
-                    functions |= emit_function.for_messages(settings.postgres.slot, outbox.messages)
+                    functions |= emit_function.for_messages(slot, outbox.messages)
                     continue
-                (*_, schema, table_name) = conn.one(
-                    "SELECT current_schema()::text || parse_ident(%s)",
-                    [table.name if table else outbox.table],
-                )[0]
-                columns = (
+                query = "SELECT current_schema()::text || parse_ident(%s)"
+                *_, schema, table_name = conn.one(query, [table.name if table else outbox.table])[0]
+                types = (
                     {c.name: c.type_oid for c in table.columns} if table else emit_function.DEFAULT_COLUMNS
                 )
-                functions |= emit_function.for_table(
-                    settings.postgres.slot, schema or "public", table_name, columns
-                )
+                functions |= emit_function.for_table(slot, schema or "public", table_name, types)
             except ConfigError as error:
                 problems.append(f"outboxes.{name}: {error}")
     if not functions:
@@ -91,9 +87,8 @@ def trust_partitions(settings: Settings, names: Collection[str]) -> list[str]:
         trusted = []
         for name in names:
             partition = read_table(conn, name, where="--trust-partition")
-            leaves = (
-                [oid for oid in (partition.oid, *partition.descendants) if oid in found] if partition else []
-            )
+            tree = (partition.oid, *partition.descendants) if partition else ()
+            leaves = [oid for oid in tree if oid in found]
             if not leaves or (partition and partition.kind == "p" and not partition.is_partition):
                 problem = f"{name} is not a partition of an outbox. `relayd check` lists those in doubt."
                 raise ConfigError([f"--trust-partition: {problem}"])
@@ -106,14 +101,13 @@ def trust_partitions(settings: Settings, names: Collection[str]) -> list[str]:
 
 def set_up(settings: Settings, *, create_table: bool, adopt: bool, forget: Collection[str]) -> SlotState:
     slot = settings.postgres.slot
+
+    def nothing_to_do(slot_state: SlotState) -> bool:
+        return not forget and {outbox.name for outbox in slot_state.outboxes} == settings.outboxes.keys()
+
     with closing(connect(settings.postgres)) as conn:
         slot_state, catalog = read_slot_state(conn, slot), read_catalog(conn, settings)
-        committed = (
-            slot_state
-            and slot_state.ready
-            and {o.name for o in slot_state.outboxes} == settings.outboxes.keys()
-        )
-        if slot_state and committed and not forget:
+        if slot_state and slot_state.ready and nothing_to_do(slot_state):
             require_no_drift(settings, slot_state, catalog)
             require_mappable(settings, catalog)
             return slot_state
@@ -121,15 +115,15 @@ def set_up(settings: Settings, *, create_table: bool, adopt: bool, forget: Colle
             # Another first set-up is worth waiting for; a relay that streams is not.
             while not slot_lock.acquire(wait=2):
                 if (slot_state := read_slot_state(conn, slot)) and slot_state.ready:
-                    if not forget and {o.name for o in slot_state.outboxes} == settings.outboxes.keys():
+                    if nothing_to_do(slot_state):
                         return slot_state
+                    fix = (
+                        "Stop the relays, then run this again."
+                        if forget
+                        else "Restart the relays with this config."
+                    )
                     raise CommandError(
-                        f"A running relay holds slot {slot}, and only the holder changes it. "
-                        + (
-                            "Stop the relays, then run this again."
-                            if forget
-                            else "Restart the relays with this config."
-                        ),
+                        f"A running relay holds slot {slot}, and only the leader changes it. {fix}"
                     )
             if forget:
                 provision.forget(conn, settings, forget)

@@ -57,7 +57,7 @@ def read_status(conn: Connection, settings: Settings, headroom: Headroom) -> Sta
     name = settings.postgres.slot
     slot_state, catalog = require_set_up(conn, name), read_catalog(conn, settings)
     server, slot, letters = catalog.server, catalog.slot, summarize(conn, name)
-    left = headroom.measure(conn, catalog)
+    left, oldest = headroom.measure(conn, catalog), letters.oldest_commit
     leader = conn.execute(
         """SELECT pid, usename::text, host(client_addr) || ':' || client_port, backend_start,
                   wait_event IS NOT DISTINCT FROM 'WaitForStandbyConfirmation'
@@ -75,12 +75,9 @@ def read_status(conn: Connection, settings: Settings, headroom: Headroom) -> Sta
         dead_letters=sum(letters.by_cause.values()),
         dead_letters_by_cause=letters.by_cause,
         held_keys=letters.keys,
-        oldest_dead_letter_age_seconds=letters.oldest_commit
-        and round(time.time() - letters.oldest_commit, 1),
+        oldest_dead_letter_age_seconds=oldest and round(time.time() - oldest, 1),
         pending=paused_by(slot_state),
-        faults=[
-            ShownFault(fault.reason, str(fault)) for fault in drift.faults(settings, slot_state, catalog)
-        ],
+        faults=[ShownFault(f.reason, str(f)) for f in drift.faults(settings, slot_state, catalog)],
         halt=slot_state.halt,
     )
     if slot and not slot.invalid:

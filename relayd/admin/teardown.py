@@ -58,7 +58,7 @@ class Teardown:
         if not free or ((slot := read_slot(self._conn, name)) and slot.active_pid):
             raise CommandError(
                 f"Slot {name} is in use. Stop every relay, standbys too, then run this again. "
-                "`relayd status` shows where the active one is.",
+                "`relayd status` shows where the active one is."
             )
         if slot and not slot.here:
             raise NeedsOperator(
@@ -68,17 +68,13 @@ class Teardown:
     def undelivered(self) -> list[str]:
         """What would be lost, or might be. Call after `seize`."""
         slot_state = read_slot_state(self._conn, self._slot_state.slot)
-        if (
-            slot_state is None
-            or (slot_state.open_gap and slot_state.open_gap.found == BEGUN)
-            or not slot_state.ready
-        ):
+        begun = slot_state and slot_state.open_gap and slot_state.open_gap.found == BEGUN
+        if slot_state is None or begun or not slot_state.ready:
             return []
         losses = []
-        if letters := self._conn.one(
-            "SELECT count(*) FROM relayd.dead_letters WHERE slot = %s", [slot_state.slot]
-        )[0]:
-            losses.append(f"Dead letters wait: {letters}. Retry or discard them with `relayd dead-letters`.")
+        query = "SELECT count(*) FROM relayd.dead_letters WHERE slot = %s"
+        if count := self._conn.one(query, [slot_state.slot])[0]:
+            losses.append(f"Dead letters wait: {count}. Retry or discard them with `relayd dead-letters`.")
         catalog = read_catalog(self._conn, self._settings)
         gaps = list(drift.gaps(self._settings, slot_state, catalog))
         gaps += drift.unstreamed_rows(slot_state, catalog)
@@ -202,12 +198,10 @@ class Teardown:
             [slot, [f"relayd.{table}" for table in tables]],
         )
         drop = f"DROP TABLE {', '.join(f'relayd.{table}' for table in tables)}"
-        if last:
-            yield (
-                Step("relayd's tables", [drop])
-                if shared
-                else Step("schema relayd", [drop, "DROP SCHEMA relayd"])
-            )
+        if last and shared:
+            yield Step("relayd's tables", [drop])
+        elif last:
+            yield Step("schema relayd", [drop, "DROP SCHEMA relayd"])
 
 
 def find(conn: Connection, settings: Settings) -> Teardown | None:

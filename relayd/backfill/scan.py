@@ -57,9 +57,8 @@ def existing_rows(
 
         def read(where: str) -> Iterator[list[Row]]:
             conditions = [f"NOT ({skipped.condition})", where]
-            return pages(
-                conn, ordered.select(quoted(identity[0]), column, join=skipped.join, where=conditions)
-            )
+            query = ordered.select(quoted(identity[0]), column, join=skipped.join, where=conditions)
+            return pages(conn, query)
 
         column, rest = f"{table.name}.{ordered.column}", "true"
         if progress.rows:

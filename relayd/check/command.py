@@ -22,12 +22,8 @@ from relayd.settings.model import Settings
 
 
 def examine(settings: Settings) -> list[Finding]:
-    of_postgres, of_kafka, sample, slot_state = (
-        Findings("postgres"),
-        Findings("kafka"),
-        Sample(settings),
-        None,
-    )
+    of_postgres, of_kafka = Findings("postgres"), Findings("kafka")
+    sample, slot_state = Sample(settings), None
     counts: dict[str, Count] = {}
     with ThreadPoolExecutor() as pool, ExitStack() as stack:
         reaching = pool.submit(reach, settings.kafka)
@@ -57,9 +53,8 @@ def _resume(conn: Connection, settings: Settings, slot_state: SlotState, cluster
         stored = checkpoints.current(settings.kafka.stall_timeout) if committed else checkpoints.newest
         resume.resume_point(conn, slot_state, identity, stored)
     except NeedsOperator:
-        if not _is_streaming(
-            conn, slot_state
-        ):  # one that started meanwhile has moved both the slot and the checkpoint
+        # A relay that started meanwhile has moved both the slot and the checkpoint.
+        if not _is_streaming(conn, slot_state):
             raise
 
 

@@ -1,8 +1,8 @@
 """Whether Kafka will take the events, and keep them."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from relayd.check.findings import Findings
 from relayd.check.sample import Sample
@@ -24,23 +24,22 @@ MOST_TOPICS = 500
 SMALL_LIMIT = 500_000  # bytes; about half of what a broker takes by default
 
 
+@dataclass
 class KafkaCheck:
-    def __init__(
-        self,
-        cluster: Cluster,
-        settings: Settings,
-        slot_state: SlotState | None,
-        counts: Mapping[str, Count],
-        sample: Sample,
-        findings: Findings,
-    ) -> None:
-        self._cluster, self._settings, self._slot_state = cluster, settings, slot_state
-        self._counts, self._sample, self._findings = counts, sample, findings
-        self._metadata = cluster.admin.list_topics(timeout=TIMEOUT)
-        self._broker = cluster.broker_config()
-        self._server, self._acl = settings.kafka.server_option, settings.kafka.acl_command
-        unborn = CursorAddress.of(settings.kafka, settings.postgres.slot, "ID")
-        self._address = address_of(settings.kafka, slot_state) if slot_state else unborn
+    _cluster: Cluster
+    _settings: Settings
+    _slot_state: SlotState | None
+    _counts: Mapping[str, Count]
+    _sample: Sample
+    _findings: Findings
+
+    def __post_init__(self) -> None:
+        kafka = self._settings.kafka
+        self._metadata = self._cluster.admin.list_topics(timeout=TIMEOUT)
+        self._broker = self._cluster.broker_config()
+        self._server, self._acl = kafka.server_option, kafka.acl_command
+        placeholder = CursorAddress.of(kafka, self._settings.postgres.slot, "ID")
+        self._address = address_of(kafka, self._slot_state) if self._slot_state else placeholder
 
     def run(self) -> None:
         kafka, findings = self._settings.kafka, self._findings
@@ -109,10 +108,8 @@ class KafkaCheck:
                 )
         if not names:
             findings.ok("topics", "No topic is known yet: the routes take the names from rows.")
-            if (
-                not self._settings.kafka.create_topics
-                and self._broker.get("auto.create.topics.enable") == "false"
-            ):
+            auto_create = self._broker.get("auto.create.topics.enable") != "false"
+            if not (self._settings.kafka.create_topics or auto_create):
                 findings.warn(
                     Reason.MISSING_TOPIC,
                     "No topic matches the routes, and Kafka creates none by itself, so events would wait as dead "
@@ -153,39 +150,30 @@ class KafkaCheck:
                 )
 
     def _durability(self, health: dict[str, Health]) -> None:
-        flawed = defaultdict[str, list[str]](list)
-        for name, topic in health.items():
-            least = int(topic.config.get("min.insync.replicas", 1))
-            flaws = {
-                "stuck": topic.in_sync < min(least, topic.replicas),
-                "few": topic.replicas < 3,
-                "lax": topic.replicas >= 3 and least < 2,
-                "strict": least > topic.replicas,
-                "unclean": topic.config.get("unclean.leader.election.enable") == "true",
-            }
-            for flaw in filter(flaws.get, flaws):
-                flawed[flaw].append(name)
+        def having(flaw: Callable[[Health], bool]) -> list[str]:
+            return [name for name, topic in health.items() if flaw(topic)]
+
         findings, lost = self._findings, "can lose events that relayd has confirmed"
-        if names := flawed["stuck"]:
+        if names := having(lambda t: t.in_sync < min(t.min_in_sync, t.replicas)):
             findings.fail(
                 "in_sync",
                 f"Too few replicas of {_some(names)} are in sync to take writes. Bring the brokers back:",
                 f"kafka-topics.sh {self._server} --describe --under-min-isr-partitions",
             )
-        if names := flawed["few"]:
+        if names := having(lambda t: t.replicas < 3):
             findings.warn(
                 "replication",
                 f"With fewer than 3 replicas of {_some(names)}, losing a broker stops writes or {lost}. "
                 "Add replicas with kafka-reassign-partitions.sh.",
             )
-        if names := flawed["lax"]:
+        if names := having(lambda t: t.replicas >= 3 and t.min_in_sync < 2):
             message = f"One replica alone may acknowledge writes to {_some(names)}, which {lost}."
             findings.warn("in_sync", message, self._alter(names, "min.insync.replicas=2"))
-        if names := flawed["strict"]:
+        if names := having(lambda t: t.min_in_sync > t.replicas):
             message = f"min.insync.replicas exceeds the replicas of {_some(names)}; some brokers then refuse writes."
             least = max(min(health[name].replicas for name in names) - 1, 1)
             findings.warn("in_sync", message, self._alter(names, f"min.insync.replicas={least}"))
-        if names := flawed["unclean"]:
+        if names := having(lambda t: t.unclean_election):
             message = f"A replica that is behind may become leader of {_some(names)}, which {lost}."
             findings.warn(
                 "unclean_election", message, self._alter(names, "unclean.leader.election.enable=false")

@@ -3,7 +3,6 @@
 from contextlib import closing, suppress
 
 import psycopg
-from psycopg import sql
 
 from relayd.check import server
 from relayd.check.findings import Findings
@@ -12,6 +11,7 @@ from relayd.errors import Transient
 from relayd.postgres import drift, migrations, partitions, provision
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, connect
+from relayd.postgres.rows import quoted
 from relayd.postgres.schema import VERSION, SlotState, read_slot_state
 from relayd.retention.sweep import droppable_partitions
 from relayd.settings.model import Settings
@@ -43,9 +43,8 @@ def examine(conn: Connection, settings: Settings, sample: Sample, findings: Find
                 _table(conn, settings, name, table, role, sample, findings)
     with findings.noting_faults():
         migrations.require_allowed(conn)
-    for outbox, table in (
-        partitions.to_review(slot_state, catalog) if slot_state and slot_state.format == VERSION else ()
-    ):
+    current = slot_state if slot_state and slot_state.format == VERSION else None
+    for outbox, table in partitions.to_review(current, catalog):
         with suppress(psycopg.errors.LockNotAvailable):
             for name in sorted(leaf.name for leaf in partitions.suspects(conn, outbox, table).values()):
                 findings.warn(
@@ -231,8 +230,7 @@ def _pruning(conn: Connection, table: Table, column: str, findings: Findings) ->
         findings.warn(
             "retention",
             f"Each search for old rows reads all {format_bytes(size)} of {table.name}. An index spares that:",
-            f"CREATE INDEX {'CONCURRENTLY ' * (table.kind == 'r')}ON {table.name} "
-            f"({sql.Identifier(column).as_string()});",
+            f"CREATE INDEX {'CONCURRENTLY ' * (table.kind == 'r')}ON {table.name} ({quoted(column)});",
         )
 
 

@@ -103,11 +103,8 @@ def _slot(conn: Connection, name: str, catalog: Catalog, findings: Findings) -> 
     held = catalog.retained_bytes or 0
     found = f"Slot {name} holds {format_bytes(held)} of WAL, and {'is' if slot.active_pid else 'is not'} being read."
     left = Headroom().measure(conn, catalog)
-    if (
-        left is not None
-        and left < LITTLE_HEADROOM
-        and (not slot.active_pid or held > (slot.safe_wal_size or 0))
-    ):
+    at_risk = not slot.active_pid or held > (slot.safe_wal_size or 0)
+    if left is not None and left < LITTLE_HEADROOM and at_risk:
         when = f"in about {format_seconds(left)}" if left else "at the next checkpoint"
         fix = "Get a relay streaming, or raise max_slot_wal_keep_size at once."
         findings.warn("slot", f"{found} Unless it moves, it is invalidated {when}. {fix}")
@@ -118,11 +115,8 @@ def _slot(conn: Connection, name: str, catalog: Catalog, findings: Findings) -> 
 
 
 def _failover(conn: Connection, name: str, catalog: Catalog, findings: Findings) -> None:
-    physical: dict[str, bool] = dict(
-        conn.execute(
-            "SELECT slot_name, active FROM pg_replication_slots WHERE slot_type = 'physical'"
-        ).fetchall()
-    )
+    query = "SELECT slot_name, active FROM pg_replication_slots WHERE slot_type = 'physical'"
+    physical: dict[str, bool] = dict(conn.execute(query).fetchall())
     listed, slotless = conn.one(
         """SELECT current_setting('synchronized_standby_slots', true),
                   EXISTS (SELECT FROM pg_stat_replication JOIN pg_stat_activity a USING (pid) WHERE a.datid IS NULL)"""

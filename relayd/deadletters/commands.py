@@ -44,12 +44,11 @@ def _as_streamed(conn: Connection, name: str, type_oid: int, value: str) -> str:
     """The value as Postgres would have spelled it, had the row been inserted that way."""
     (type_name,) = conn.one("SELECT format_type(%s, -1)", [type_oid])
     try:
-        spelled: str = conn.one(f"SELECT concat(%s::{type_name.replace('%', '%%')})".encode(), [value])[0]
+        return str(conn.one(f"SELECT concat(%s::{type_name.replace('%', '%%')})".encode(), [value])[0])
     except (psycopg.DataError, UnicodeError):
         raise ConfigError(
             [f"--set: the value for column {name} is not valid for its type, {type_name}."]
         ) from None
-    return spelled
 
 
 def await_outcomes(conn: Connection, slot: str, actions: list[int]) -> Mapping[str | None, int]:

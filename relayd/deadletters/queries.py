@@ -167,9 +167,7 @@ def request(
 
 def outcomes(conn: Connection, ids: list[int]) -> dict[str | None, int]:
     """How many of these actions had each outcome; None counts those still open."""
-    query = (
-        "SELECT outcome, count(*) FROM relayd.dead_letter_actions WHERE id = ANY (%b::bigint[]) GROUP BY 1"
-    )
+    query = "SELECT outcome, count(*) FROM relayd.dead_letter_actions WHERE id = ANY (%b::int8[]) GROUP BY 1"
     return dict(conn.execute(query, [ids]).fetchall())
 
 

@@ -60,16 +60,17 @@ class Cluster:
         """What each topic takes, or why it takes nothing. An outage raises, and is never a verdict."""
         if not names:
             return {}
-        topics = self.admin.describe_topics(
-            TopicCollection(list(names)), include_authorized_operations=True, request_timeout=TIMEOUT
-        )
-        configs = self.admin.describe_configs(
-            [ConfigResource(ResourceType.TOPIC, name) for name in names], request_timeout=TIMEOUT
-        )
-        return {
-            resource.name: self._verdict(resource.name, topics[resource.name], config)
-            for resource, config in configs.items()
-        }
+        topics, configs = self.describe_topics(names), self._describe_configs(ResourceType.TOPIC, names)
+        return {name: self._verdict(name, topics[name], config) for name, config in configs.items()}
+
+    def describe_topics(self, names: Collection[str]) -> dict[str, Future[Any]]:
+        topics = TopicCollection(list(names))
+        return self.admin.describe_topics(topics, include_authorized_operations=True, request_timeout=TIMEOUT)
+
+    def _describe_configs(self, kind: ResourceType, names: Collection[str]) -> dict[str, Future[Any]]:
+        resources = [ConfigResource(kind, name) for name in names]
+        answers = self.admin.describe_configs(resources, request_timeout=TIMEOUT)
+        return {resource.name: answer for resource, answer in answers.items()}
 
     def _verdict(self, name: str, described: Future[Any], configured: Future[Any]) -> TopicStatus:
         try:
@@ -86,13 +87,12 @@ class Cluster:
         before, after = (
             int(config.get(f"message.timestamp.{side}.max.ms") or 2**63) for side in ("before", "after")
         )
+        timestamps = range(now - before + min(_TIMESTAMP_MARGIN, before // 2), now + after)
         return TopicInfo(
             len(topic.partitions),
             min(int(config.get("max.message.bytes") or 1_048_588), self._largest) - _FRAMING,
             "compact" in (config.get("cleanup.policy") or ""),
-            range(2**63)
-            if config.get("message.timestamp.type") == "LogAppendTime"
-            else range(now - before + min(_TIMESTAMP_MARGIN, before // 2), now + after),
+            range(2**63) if config.get("message.timestamp.type") == "LogAppendTime" else timestamps,
             "delete" in (config.get("cleanup.policy") or "delete"),
             str(topic.topic_id),
         )
@@ -110,12 +110,9 @@ class Cluster:
         raise classify(error)
 
     def configs(self, kind: ResourceType, names: Collection[str]) -> dict[str, dict[str, str]]:
-        answers = self.admin.describe_configs(
-            [ConfigResource(kind, name) for name in names], request_timeout=TIMEOUT
-        )
         return {
-            resource.name: {key: e.value for key, e in answer.result().items() if e.value is not None}
-            for resource, answer in answers.items()
+            name: {key: entry.value for key, entry in answer.result().items() if entry.value is not None}
+            for name, answer in self._describe_configs(kind, names).items()
         }
 
     def broker_config(self) -> dict[str, str]:
@@ -135,7 +132,7 @@ class Cluster:
         )
         verdicts: dict[str, TopicStatus] = {n: reserved for n in names if n.startswith(CURSOR_TOPIC_PREFIX)}
         verdicts |= self.describe([name for name in names if name not in verdicts])
-        missing = _missing_among(verdicts)
+        missing = missing_among(verdicts)
         if not (missing and self.creates_topics()):
             return verdicts
         errors = self.create(missing)
@@ -202,7 +199,7 @@ class Cluster:
     def await_topics(self, names: Collection[str]) -> dict[str, TopicStatus]:
         deadline = time.monotonic() + TIMEOUT
         verdicts = self.describe(names)
-        while (missing := _missing_among(verdicts)) and time.monotonic() < deadline:
+        while (missing := missing_among(verdicts)) and time.monotonic() < deadline:
             time.sleep(0.02)
             verdicts |= self.describe(missing)
         return verdicts
@@ -235,7 +232,7 @@ def _not_authorized(name: str) -> Rejection:
     )
 
 
-def _missing_among(verdicts: Mapping[str, TopicStatus]) -> list[str]:
+def missing_among(verdicts: Mapping[str, TopicStatus]) -> list[str]:
     return [
         name for name, v in verdicts.items() if isinstance(v, Rejection) and v.cause == Reason.MISSING_TOPIC
     ]

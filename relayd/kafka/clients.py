@@ -11,10 +11,7 @@ from relayd.settings.model import KafkaSettings
 
 log = structlog.get_logger()
 
-_NOT_AUTHORIZED = (
-    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
-    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
-)
+_NOT_AUTHORIZED = KafkaError.CLUSTER_AUTHORIZATION_FAILED, KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
 
 
 class Diagnostics:
@@ -82,10 +79,8 @@ def consumer_settings(settings: KafkaSettings, diagnostics: Diagnostics, group: 
 def classify(error: KafkaError) -> Fault:
     """Credentials, certificates and cluster-wide rights need an operator. A fresh producer settles the rest."""
     code, text = error.code(), error.str()
-    if (
-        code in (KafkaError._AUTHENTICATION, KafkaError.SASL_AUTHENTICATION_FAILED)
-        and "Disconnected" not in text
-    ):
+    unauthenticated = code in (KafkaError._AUTHENTICATION, KafkaError.SASL_AUTHENTICATION_FAILED)
+    if unauthenticated and "Disconnected" not in text:
         return NeedsOperator(
             Reason.KAFKA_REFUSED,
             f"Kafka refused relayd's credentials: {text}. Check kafka.username, kafka.password and sasl.mechanism.",

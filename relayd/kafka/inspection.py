@@ -5,15 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from typing import NamedTuple
 
-from confluent_kafka import (
-    OFFSET_BEGINNING,
-    Consumer,
-    KafkaError,
-    KafkaException,
-    Producer,
-    TopicCollection,
-    TopicPartition,
-)
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AclOperation, ResourceType
 
 from relayd.errors import Transient
@@ -29,7 +21,8 @@ class Health(NamedTuple):
     replicas: int  # of its worst partition
     in_sync: int
     readable: bool
-    config: dict[str, str]
+    min_in_sync: int
+    unclean_election: bool
 
 
 def reach(settings: KafkaSettings) -> Cluster:
@@ -48,9 +41,7 @@ def health(cluster: Cluster, names: Collection[str]) -> dict[str, Health]:
     """Of topics that `Cluster.describe` found usable."""
     if not names:
         return {}
-    topics = cluster.admin.describe_topics(
-        TopicCollection(list(names)), include_authorized_operations=True, request_timeout=TIMEOUT
-    )
+    topics = cluster.describe_topics(names)
     found = {}
     for name, config in cluster.configs(ResourceType.TOPIC, names).items():
         topic = topics[name].result()
@@ -59,7 +50,8 @@ def health(cluster: Cluster, names: Collection[str]) -> dict[str, Health]:
             min(len(partition.replicas) for partition in topic.partitions),
             min(len(partition.isr) if partition.leader else 0 for partition in topic.partitions),
             bool(allowed & {AclOperation.READ, AclOperation.ALL}),
-            config,
+            int(config.get("min.insync.replicas", 1)),
+            config.get("unclean.leader.election.enable") == "true",
         )
     return found
 

@@ -55,12 +55,8 @@ class Table(NamedTuple):
     filtered: bool  # by a row filter or a column list
     columns: TableSchema  # the columns that the stream carries
     generated: list[str]  # those that it does not
-    leaves: dict[
-        int, Leaf
-    ]  # by OID; none for a plain table that Postgres keeps logged because it is published
-    partitioned_by: list[
-        str
-    ]  # the columns of range and list partition keys at any level, identity columns aside
+    leaves: dict[int, Leaf]  # by OID; empty for a plain table that is published by name, and so stays logged
+    partitioned_by: list[str]  # columns of range and list partition keys at any level, bar identity columns
 
 
 class Server(NamedTuple):

@@ -193,16 +193,15 @@ def _outbox_gaps(
 
 def match_outboxes(settings: Settings, slot_state: SlotState, catalog: Catalog) -> dict[str, str]:
     """From each recorded outbox to its name in the config. One that was only renamed is still the same."""
+    known = {outbox.name for outbox in slot_state.outboxes}
     by_source = {
         (table.oid if (table := catalog.tables.get(name)) else outbox.messages): name
         for name, outbox in settings.outboxes.items()
-        if name not in {known.name for known in slot_state.outboxes}
+        if name not in known
     }
     names = {
-        known.name: known.name
-        if known.name in settings.outboxes
-        else by_source.get(known.table_oid or known.source)
-        for known in slot_state.outboxes
+        old.name: old.name if old.name in settings.outboxes else by_source.get(old.table_oid or old.source)
+        for old in slot_state.outboxes
     }
     return {recorded: name for recorded, name in names.items() if name is not None}
 

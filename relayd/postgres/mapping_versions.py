@@ -13,6 +13,7 @@ from relayd.postgres.connection import Connection
 from relayd.settings.outboxes import OutboxSettings
 
 NEXT_XID = "pg_snapshot_xmax(pg_current_snapshot())::text::bigint"
+_CONTENT = {"value", "null_value", "headers", "headers_from", "exclude_headers", "cloudevents", "timestamp"}
 
 
 def mapping_of(outbox: OutboxSettings, *, with_checks: bool = False) -> str:
@@ -56,18 +57,9 @@ def _current(conn: Connection, slot: str) -> dict[str, str]:
 
 def _destinations(mapping: str) -> object:
     """The part of a mapping that decides each event's topics, key and partition."""
-    shaping = {
-        "value",
-        "null_value",
-        "headers",
-        "headers_from",
-        "exclude_headers",
-        "cloudevents",
-        "timestamp",
-    }
 
     def without_shape(settings: dict[str, object]) -> dict[str, object]:
-        return {name: value for name, value in settings.items() if name not in shaping}
+        return {name: value for name, value in settings.items() if name not in _CONTENT}
 
     outbox = json.loads(mapping)
     return without_shape(outbox | {"routes": list(map(without_shape, outbox.get("routes", ())))})
@@ -109,10 +101,10 @@ def horizon(conn: Connection) -> Horizon:
 
 
 def note_delivered(conn: Connection, slot: str, epoch: int, xid: int) -> None:
-    query = (
-        "UPDATE relayd.slots SET delivered_xid = %s, revision = revision + 1 WHERE slot = %s AND epoch = %s"
+    conn.execute(
+        "UPDATE relayd.slots SET delivered_xid = %s, revision = revision + 1 WHERE slot = %s AND epoch = %s",
+        [xid, slot, epoch],
     )
-    conn.execute(query, [xid, slot, epoch])
 
 
 def note_publication_gaps(conn: Connection, slot: str, outboxes: list[str]) -> None:

@@ -13,7 +13,7 @@ Any other is recorded as doubted, which halts the relay until an operator decide
 """
 
 from collections.abc import Iterable, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from operator import itemgetter
 
 import msgspec
@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from relayd.postgres.catalog import Catalog, Leaf, Table
 from relayd.postgres.connection import Connection
 from relayd.postgres.digests import Digests
-from relayd.postgres.rows import Ordered, connect_for_reading, identity_columns, lock, pages
+from relayd.postgres.rows import Ordered, identity_columns, lock, pages, read_snapshot
 from relayd.postgres.schema import OutboxState, SlotState
 from relayd.postgres.slot_peek import past_every_commit, unconfirmed_rows
 from relayd.settings.model import Settings
@@ -104,9 +104,8 @@ def _rewritten_by_alter_table(conn: Connection, table: Table, oid: int, before: 
         return False
     if leaf.toast:  # VACUUM FULL, CLUSTER and TRUNCATE keep the TOAST table
         return leaf.toast != before.toast and not conn.execute(_TOAST_FROM_REPACK, [leaf.toast]).rowcount
-    with suppress(
-        psycopg.errors.InsufficientPrivilege
-    ):  # only ALTER TABLE gives the rows its own transaction id
+    # Only ALTER TABLE gives the rows its own transaction id.
+    with suppress(psycopg.errors.InsufficientPrivilege):
         rewriter = f"(SELECT xmin FROM pg_class WHERE oid = {oid})"
         query = f"SELECT EXISTS (SELECT FROM {table.name} WHERE {_in_leaf(conn, oid)} AND xmin = {rewriter})"
         return bool(conn.one(query.encode())[0])
@@ -123,8 +122,7 @@ def _not_in_slot(
     conn: Connection, settings: Settings, slot_state: SlotState, name: str, table: Table, oids: Iterable[int]
 ) -> set[int]:
     """The leaves that have a row for which the slot has no insert."""
-    with closing(connect_for_reading(settings.postgres)) as reader, reader.transaction():
-        reader.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT")
+    with read_snapshot(settings.postgres) as reader:
         lock(reader, table)
         identity = identity_columns(reader, table, settings.outboxes[name])
         identify = itemgetter(*(at for at, column in enumerate(table.columns) if column.name in identity))

@@ -21,7 +21,7 @@ from relayd.postgres import migrations, partitions, schema, skipped_rows
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, describe
 from relayd.postgres.drift import match_outboxes, require_mappable, require_no_drift
-from relayd.postgres.rows import ORDER_COMMENT, Ordered, condition, identity_columns
+from relayd.postgres.rows import ORDER_COMMENT, Ordered, condition, identity_columns, quoted
 from relayd.postgres.schema import SlotState, read_slot_state, update_slot
 from relayd.postgres.slot_lock import SlotLock
 from relayd.settings.model import Settings
@@ -57,15 +57,14 @@ def provision(conn: Connection, slot_lock: SlotLock, settings: Settings, *, adop
         require_adoption_settled(settings, catalog, adopt)
     else:
         migrations.migrate(conn)
-        _follow_changes(conn, settings, slot_state, catalog)
+        # Store the harmless changes: an outbox renamed in the config, a publication given to another owner.
+        follow_renames(conn, settings, slot_state, catalog)
+        if catalog.publication and catalog.publication.xmin != slot_state.publication_xmin:
+            update_slot(conn, slot, **publication_identity(catalog))
         slot_state = read_slot_state(conn, slot)
 
-    joining = [
-        name
-        for name in settings.outboxes
-        if not slot_state or name not in {o.name for o in slot_state.outboxes}
-    ]
-    if joining:
+    joined = {outbox.name for outbox in slot_state.outboxes} if slot_state else set()
+    if joining := [name for name in settings.outboxes if name not in joined]:
         _join(conn, slot_lock, settings, slot_state, joining, made_publication)
         slot_state, catalog = read_slot_state(conn, slot), read_catalog(conn, settings)
     assert slot_state is not None
@@ -75,8 +74,7 @@ def provision(conn: Connection, slot_lock: SlotLock, settings: Settings, *, adop
             slot_lock.enable_failover()
         update_slot(conn, slot, ready=True, created_lsn=format_lsn(catalog.slot.confirmed_lsn))
         log.info("slot ready", slot=slot, publication=slot_state.publication)
-        slot_state = read_slot_state(conn, slot)
-        assert slot_state is not None
+        slot_state = schema.require_set_up(conn, slot)
     return slot_state
 
 
@@ -102,23 +100,14 @@ def require_adoption_settled(settings: Settings, catalog: Catalog, adopt: bool) 
         )
 
 
-def _follow_changes(conn: Connection, settings: Settings, slot_state: SlotState, catalog: Catalog) -> None:
-    """Record the harmless ones: an outbox renamed in the config, a publication given to another owner."""
-    follow_renames(conn, settings, slot_state, catalog)
-    if catalog.publication and catalog.publication.xmin != slot_state.publication_xmin:
-        update_slot(conn, slot_state.slot, **publication_identity(catalog))
-
-
 def follow_renames(conn: Connection, settings: Settings, slot_state: SlotState, catalog: Catalog) -> None:
     with conn.transaction():
         for old, new in match_outboxes(settings, slot_state, catalog).items():
             if old != new:
-                where = [new, slot_state.slot, old]
-                conn.execute("UPDATE relayd.outboxes SET name = %s WHERE slot = %s AND name = %s", where)
-                for table in ("dead_letters", "dead_letter_actions"):
-                    conn.execute(
-                        f"UPDATE relayd.{table} SET outbox = %s WHERE slot = %s AND outbox = %s", where
-                    )
+                params = [new, slot_state.slot, old]
+                conn.execute("UPDATE relayd.outboxes SET name = %s WHERE slot = %s AND name = %s", params)
+                for table in ("relayd.dead_letters", "relayd.dead_letter_actions"):
+                    conn.execute(f"UPDATE {table} SET outbox = %s WHERE slot = %s AND outbox = %s", params)
 
 
 def _join(
@@ -152,26 +141,16 @@ def _join(
             cut = transaction.enter_context(slot_lock.cut(conn))
             judge_rows(conn, settings, catalog, joining, quick=False)
         if slot_state is None:
-            identity = {
-                "relay_id": secrets.token_hex(8),
-                "generation": new_generation(),
-                "system_id": system_id,
-            }
+            ids = {"relay_id": secrets.token_hex(8), "generation": new_generation(), "system_id": system_id}
             origin = {"publication": settings.postgres.publication, "made_publication": made_publication}
-            schema.insert(
-                conn,
-                "slots",
-                {"slot": slot, "ready": False} | identity | origin | publication_identity(catalog),
-            )
+            origin |= publication_identity(catalog)
+            schema.insert(conn, "slots", {"slot": slot, "ready": False} | ids | origin)
         for name in joining:
             outbox, table = settings.outboxes[name], catalog.tables.get(name)
-            values = {"slot": slot, "name": name, "source": outbox.messages}
-            backfill = outbox.existing_rows not in (None, "skip")
-            schema.insert(
-                conn,
-                "outboxes",
-                (values | table_identity(table) | {"backfill": backfill}) if table else values,
-            )
+            values: dict[str, object] = {"slot": slot, "name": name, "source": outbox.messages}
+            if table:
+                values |= table_identity(table) | {"backfill": outbox.existing_rows not in (None, "skip")}
+            schema.insert(conn, "outboxes", values)
             if table:
                 _remember_skipped(conn, settings, name, table, adopting=adopting)
                 partitions.save(conn, slot, name, table.leaves)
@@ -209,9 +188,8 @@ def _remember_skipped(
     else:
         return
     answer_timeout, conn.answer_timeout = conn.answer_timeout, None
-    skipped_rows.remember(
-        conn, slot, name, table, identity_columns(conn, table, settings.outboxes[name]), which
-    )
+    identity = identity_columns(conn, table, settings.outboxes[name])
+    skipped_rows.remember(conn, slot, name, table, identity, which)
     conn.answer_timeout = answer_timeout
 
 
@@ -264,9 +242,7 @@ class Needs:
 
     tables: list[str] = field(default_factory=list)  # CREATE in the table's schema
     objects: list[str] = field(default_factory=list)  # CREATE in the database
-    alterations: list[str] = field(
-        default_factory=list
-    )  # owning the publication, and any table that joins it
+    alterations: list[str] = field(default_factory=list)  # owning the publication and each table to add
     grants: list[str] = field(default_factory=list)  # owning the table
 
     @property
@@ -276,7 +252,7 @@ class Needs:
 
 def needs_of(conn: Connection, settings: Settings, catalog: Catalog) -> Needs:
     needs, role = Needs(), conn.one("SELECT quote_ident(current_user)")[0]
-    publication = sql.Identifier(settings.postgres.publication).as_string()
+    publication = quoted(settings.postgres.publication)
     if not schema.schema_state(conn).has_schema:
         needs.objects.append(f"CREATE SCHEMA relayd AUTHORIZATION {role}")
     if catalog.publication is None:
@@ -350,7 +326,7 @@ def forget(conn: Connection, settings: Settings, names: Collection[str]) -> None
             if letters and name not in settings.outboxes:
                 raise CommandError(
                     f"Outbox {name} still has {letters} dead letters. With it in the config, retry or discard "
-                    "them through `relayd dead-letters`; then forget it.",
+                    "them through `relayd dead-letters`; then forget it."
                 )
             conn.execute("DELETE FROM relayd.outboxes WHERE slot = %s AND name = %s", where)
             # Only from a publication of relayd's own: another may have other readers.

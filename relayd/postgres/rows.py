@@ -1,7 +1,7 @@
 """Reading an outbox table so that each row has exactly the bytes that the stream would carry."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import chain
 from typing import NamedTuple, Self
 
@@ -30,6 +30,14 @@ def connect_for_reading(settings: PostgresSettings) -> Connection:
     return conn
 
 
+@contextmanager
+def read_snapshot(settings: PostgresSettings) -> Iterator[Connection]:
+    """A new connection, in a REPEATABLE READ transaction whose snapshot is already taken."""
+    with closing(connect_for_reading(settings)) as conn, conn.transaction():
+        conn.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT")
+        yield conn
+
+
 def pages(
     conn: Connection, query: str, *, binary: bool = False, page_rows: int = 2048
 ) -> Iterator[list[Row]]:
@@ -54,10 +62,8 @@ def pages(
 def lock(conn: Connection, table: Table) -> None:
     """Keep the table as the transaction's snapshot has it. One rewritten since then would seem to be empty."""
     conn.execute(f"LOCK TABLE {table.name} IN ACCESS SHARE MODE".encode())
-    rewritten = (
-        "SELECT FROM pg_class WHERE oid = ANY (%s::oid[]) AND relfilenode <> pg_relation_filenode(oid)"
-    )
-    if conn.execute(rewritten, [[table.oid, *table.descendants]]).rowcount:
+    query = "SELECT FROM pg_class WHERE oid = ANY (%s::oid[]) AND relfilenode <> pg_relation_filenode(oid)"
+    if conn.execute(query, [[table.oid, *table.descendants]]).rowcount:
         raise Transient(Reason.POSTGRES, f"Table {table.name} was rewritten just now. Try again.")
 
 
@@ -74,11 +80,10 @@ def condition(conn: Connection, table: Table, text: str, origin: str) -> str:
     wrapped = f"({text.strip().rstrip(';')}\n)"
     try:
         with conn.transaction():
-            for _ in pages(conn, f"SELECT {wrapped} IS TRUE FROM {table.name} WHERE {wrapped} LIMIT 0"):
-                pass
+            list(pages(conn, f"SELECT {wrapped} IS TRUE FROM {table.name} WHERE {wrapped} LIMIT 0"))
+    except psycopg.errors.InsufficientPrivilege:
+        raise
     except (psycopg.ProgrammingError, psycopg.DataError) as error:
-        if isinstance(error, psycopg.errors.InsufficientPrivilege):
-            raise
         raise ConfigError(
             [f"{origin}: {describe(error)}. It needs an SQL condition on the columns of {table.name}."]
         ) from None

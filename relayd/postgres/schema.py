@@ -5,12 +5,12 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from psycopg import sql
 
 from relayd.core.checkpoint import Checkpoint
 from relayd.errors import RECOVER_OR_COPY, NeedsOperator, Reason
 from relayd.postgres.catalog import Leaf
 from relayd.postgres.connection import Connection
+from relayd.postgres.rows import quoted
 
 VERSION = 2
 
@@ -143,28 +143,17 @@ def require_set_up(conn: Connection, slot: str) -> SlotState:
 
 
 def insert(conn: Connection, table: str, values: Mapping[str, Any]) -> None:
-    conn.execute(
-        sql.SQL("INSERT INTO {} ({}) VALUES ({})").format(
-            sql.Identifier("relayd", table),
-            sql.SQL(", ").join(map(sql.Identifier, values)),
-            sql.SQL(", ").join(sql.Placeholder() * len(values)),
-        ),
-        list(values.values()),
-    )
+    columns, placeholders = ", ".join(map(quoted, values)), ", ".join(["%s"] * len(values))
+    conn.execute(f"INSERT INTO relayd.{table} ({columns}) VALUES ({placeholders})", list(values.values()))
 
 
 def update_slot(conn: Connection, slot: str, **values: Any) -> None:
-    conn.execute(
-        sql.SQL("UPDATE relayd.slots SET {} WHERE slot = %s").format(_assignments(values)),
-        [*values.values(), slot],
-    )
+    conn.execute(f"UPDATE relayd.slots SET {_assignments(values)} WHERE slot = %s", [*values.values(), slot])
 
 
 def update_outbox(conn: Connection, slot: str, name: str, **values: Any) -> None:
-    conn.execute(
-        sql.SQL("UPDATE relayd.outboxes SET {} WHERE slot = %s AND name = %s").format(_assignments(values)),
-        [*values.values(), slot, name],
-    )
+    query = f"UPDATE relayd.outboxes SET {_assignments(values)} WHERE slot = %s AND name = %s"
+    conn.execute(query, [*values.values(), slot, name])
 
 
 def open_gap(
@@ -187,8 +176,8 @@ def note_halt(conn: Connection, slot: str, fault: NeedsOperator | None) -> None:
     )
 
 
-def _assignments(values: Mapping[str, Any]) -> sql.Composed:
-    return sql.SQL(", ").join(sql.SQL("{} = %s").format(sql.Identifier(name)) for name in values)
+def _assignments(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{quoted(name)} = %s" for name in values)
 
 
 def newest_letter(conn: Connection, slot: str) -> int:

@@ -110,9 +110,7 @@ class SlotLock:
         self.conn.execute("SELECT pg_drop_replication_slot(%s)", [cut.slot])
 
     def enable_failover(self) -> None:
-        self.conn.execute(
-            sql.SQL("ALTER_REPLICATION_SLOT {} (FAILOVER true)").format(sql.Identifier(self.settings.slot))
-        )
+        self.conn.execute(f'ALTER_REPLICATION_SLOT "{self.settings.slot}" (FAILOVER true)')
 
     def close(self) -> None:
         self.hand_over().close()

@@ -50,9 +50,7 @@ def has_events(conn: Connection, slot_state: SlotState) -> bool:
 
 def past_every_commit(conn: Connection, slot: str) -> int:
     """A flushed position past every commit so far. One made with synchronous_commit off may need flushing first."""
-    now = (
-        "SELECT (lsn - '0/0')::bigint, lsn < pg_current_wal_insert_lsn() FROM pg_current_wal_flush_lsn() lsn"
-    )
+    now = "SELECT (l - '0/0')::bigint, l < pg_current_wal_insert_lsn() FROM pg_current_wal_flush_lsn() l"
     if conn.one(now)[1]:
         with conn.transaction():
             conn.execute("SET LOCAL synchronous_commit = local")

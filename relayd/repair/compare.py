@@ -99,9 +99,7 @@ class Comparison:
         self._rows, self._copies = Spill(Expected, _IDENTITY), Spill(Copy, _IDENTITY)
         self._undelivered = undelivered
         self._partitioner = PARTITIONERS[cluster.settings.partitioner]
-        self._replayed: set[tuple[str, bytes | None, int]] = (
-            set()
-        )  # topic, key and partition; only the first few
+        self._replayed = set[tuple[str, bytes | None, int]]()  # topic, key and partition; only the first few
         self._id_headers: set[str] = set()
         self._suspects = bytearray(_SUSPECT_MASK + 1)  # by key; a collision costs only time
         self._logged_at = time.monotonic()
@@ -142,17 +140,16 @@ class Comparison:
                 raise NeedsOperator(
                     Reason.KAFKA_REFUSED, f"Cannot read topic {name}: {verdict.detail}, and Read."
                 )
-        counts = {name: info.partitions for name, info in self.info.items()}
-        starts = consumer.offsets(self._cluster, counts, end=False)
-        ends = consumer.offsets(self._cluster, counts, end=True)
+        starts, ends = self._offsets(end=False), self._offsets(end=True)
         self.partitions = {place: _Partition(range(starts[place], end)) for place, end in ends.items()}
         wanted = set(self.partitions)
         if self._replaying and len(self._replayed) <= _FEW_KEYS:
-            wanted &= {
-                (entry[0], number) for entry in self._replayed for number in self._recent_homes(*entry)
-            }
+            wanted &= {(key[0], number) for key in self._replayed for number in self._recent_homes(*key)}
         self.unread = self.partitions.keys() - wanted
         self._read(wanted)
+
+    def _offsets(self, *, end: bool) -> dict[PartitionId, int]:
+        return consumer.offsets(self._cluster, {name: i.partitions for name, i in self.info.items()}, end=end)
 
     def read_the_rest(self) -> None:
         self._read(self.unread)
@@ -174,8 +171,7 @@ class Comparison:
             done += len(page)
             self._progress("reading topics", records=done, of=total)
         # Retention may have caught up meanwhile.
-        counts = {name: info.partitions for name, info in self.info.items()}
-        for place, start in consumer.offsets(self._cluster, counts, end=False).items():
+        for place, start in self._offsets(end=False).items():
             self.partitions[place].span = range(start, self.partitions[place].span.stop)
 
     def _take(self, messages: list[Any]) -> None:
@@ -248,9 +244,8 @@ class Comparison:
             for _, group in groupby(keep(events, _KEY_GROUP), _KEY_GROUP):
                 of_key = keep(group)
                 if row := next((event.row for event in of_key if event.row), None):
-                    yield KeyHistory(
-                        of_key, self._surroundings(row), keep if len(of_key) < IN_MEMORY else self._keep
-                    )
+                    keeper = keep if len(of_key) < IN_MEMORY else self._keep
+                    yield KeyHistory(of_key, self._surroundings(row), keeper)
             self._progress("judging keys", percent=100 * number // BUCKETS)
 
     def _keep(self, entries: Iterable[T], key: Callable[[T], Any] | None = None) -> Run[T]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -34,8 +33,7 @@ class Loss(NamedTuple):
     missed_last: bool  # a row with a recent transaction id, if missed, is newer than all that was relayed
 
 
-@dataclass
-class _Earlier:
+class _Earlier(NamedTuple):
     until_xid: int
     plan: Plan | None  # None if this version of relayd cannot read the mapping
 
@@ -108,9 +106,8 @@ class Expectation:
             earlier, base = [], base | key_order.UNDATED
         known = f"{base} + (({chosen}) IS TRUE)::int * {key_order.CHOSEN}"
         known += f" + ({skipped.condition})::int * {key_order.SKIPPED}"
-        if doubted := partitions.doubted(
-            self._outbox, table
-        ):  # so that no old row of theirs passes for expired
+        # Rows that may have bypassed the WAL must not be taken for expired, however old they are.
+        if doubted := partitions.doubted(self._outbox, table):
             known += f" + ({table.name}.tableoid IN ({', '.join(map(str, doubted))}))::int * {key_order.UNCONFIRMED}"
         closely = bool(test or earlier or loss or self.decided or self._gate)
         extras = [f"{table.name}.xmin"] * closely + [known, place_of(table)]
@@ -119,9 +116,8 @@ class Expectation:
         route, outbox, has_id, rank = self.plan.route, self.name, self.id_header, first_rank
         self.last_rank = rank
         row: Any
-        for rows in pages(
-            conn, self._ordered.select(*extras, join=skipped.join, where=where), page_rows=PAGE
-        ):
+        query = self._ordered.select(*extras, join=skipped.join, where=where)
+        for rows in pages(conn, query, page_rows=PAGE):
             page = []
             for row in rows:
                 rank += 1
@@ -163,9 +159,8 @@ class Expectation:
         if self.decided and (topics := self.decided.get(self.plan.event_id(row))):
             flags |= key_order.DECIDED * (topic in topics or "" in topics or not topic)
         if loss and (self._outbox.backfill or (loss.delivered_xid is not None and xid >= loss.delivered_xid)):
-            flags |= key_order.UNCONFIRMED | key_order.AFTER_ALL * (
-                loss.missed_last and not self._outbox.backfill
-            )
+            flags |= key_order.UNCONFIRMED
+            flags |= key_order.AFTER_ALL * (loss.missed_last and not self._outbox.backfill)
         if self._gate:
             try:
                 self._gate.route(row, None)
@@ -185,7 +180,5 @@ class Expectation:
             return key_order.REROUTED
         if (before.value, before.headers) == (record.value, record.headers):
             return 0
-        same_identity = (
-            before.headers[:1] == record.headers[:1] if self.id_header else before.value == record.value
-        )
-        return key_order.RESHAPED if same_identity else key_order.REROUTED
+        same_id = before.headers[:1] == record.headers[:1] if self.id_header else before.value == record.value
+        return key_order.RESHAPED if same_id else key_order.REROUTED

@@ -9,14 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from itertools import chain, islice
-from typing import IO, Any, Generic, TypeVar
+from typing import IO, Any, Generic
 
 import msgspec
 
 from relayd.errors import CommandError
-from relayd.repair.key_order import Run
-
-T = TypeVar("T")
+from relayd.repair.key_order import Run, T
 
 # So few entries are still in the processor's cache when they are written, which halves the cost of that.
 PAGE = 512
@@ -42,7 +40,7 @@ def _needing_room() -> Iterator[None]:
     except OSError as error:
         raise CommandError(
             f"Cannot write a temporary file: {error.strerror}. Comparing takes about 300 bytes for each event, "
-            "and up to 1.5 KB where there is damage. Set TMPDIR to a directory with that much room.",
+            "and up to 1.5 KB where there is damage. Set TMPDIR to a directory with that much room."
         ) from None
 
 

@@ -25,9 +25,7 @@ SKIPPED = 2  # by existing_rows
 DECIDED = 4  # as a dead letter, it was discarded or mended
 REROUTED = 8  # routes that it may have been sent under give it another topic, key or id
 RESHAPED = 16  # or another value or headers
-UNCONFIRMED = (
-    32  # the slot is not known to have carried it: the slot was lost, or the row may have bypassed the WAL
-)
+UNCONFIRMED = 32  # it may never have been in the slot: the slot was lost, or the row bypassed the WAL
 AFTER_ALL = 64  # and, if it was missed, it was committed after all that was relayed
 TOMBSTONE = 128
 UNORDERED = 256  # its outbox has no order_by
@@ -35,15 +33,9 @@ PRUNED = 512  # its outbox deletes the oldest rows first
 BARRED = 1024  # by a schema or a due time, today
 UNDATED = 2048  # the slot was lost with its cluster, so nothing says whether it had passed it
 
-DELIVERED, MISSING, ALTERED, MISORDERED, REPEATED = (
-    "delivered",
-    "missing",
-    "altered",
-    "misordered",
-    "repeated",
-)
+DELIVERED, REPEATED = "delivered", "repeated"
+MISSING, ALTERED, MISORDERED = DAMAGE = ("missing", "altered", "misordered")
 IN_FLIGHT, HELD = WAITING = ("in_flight", "held")
-DAMAGE = (MISSING, ALTERED, MISORDERED)
 
 _GENERATION = slice(16)  # of a position
 

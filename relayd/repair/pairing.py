@@ -6,23 +6,10 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-from relayd.repair.key_order import (
-    ALTERED,
-    DECIDED,
-    DELIVERED,
-    MISSING,
-    REROUTED,
-    RESHAPED,
-    SKIPPED,
-    Copy,
-    Expected,
-    Keep,
-    KeyEvent,
-    Location,
-    Run,
-)
+from relayd.repair import key_order
+from relayd.repair.key_order import ALTERED, DELIVERED, MISSING, Copy, Expected, Keep, KeyEvent, Location, Run
 
-_MAY_DIFFER = DECIDED | RESHAPED | REROUTED | SKIPPED
+_MAY_DIFFER = key_order.DECIDED | key_order.RESHAPED | key_order.REROUTED | key_order.SKIPPED
 _IDENTITY, _CONTENT = attrgetter("identity"), attrgetter("identity", "value")
 
 
@@ -90,21 +77,8 @@ class Pairing:
         arrived = keep(copies, lambda c: (*_CONTENT(c), c.partition == home(c), c.partition, c.offset))
         for same_id, with_id in _matched(twins, arrived, _IDENTITY):
             rows_here, copies_here = keep(same_id), keep(with_id)
-            bare = keep(
-                KeyEvent(key_group(row), row, MISSING)
-                for alike, found in _matched(rows_here, copies_here, _CONTENT)
-                if next(found, None) is None
-                for row in alike
-            )
-            yield from self._deal(
-                bare,
-                (
-                    copy
-                    for found, alike in _matched(copies_here, rows_here, _CONTENT)
-                    if next(alike, None) is None
-                    for copy in found
-                ),
-            )
+            bare = keep(KeyEvent(key_group(row), row, MISSING) for row in _unmatched(rows_here, copies_here))
+            yield from self._deal(bare, _unmatched(copies_here, rows_here))
             for alike, found in _matched(rows_here, copies_here, _CONTENT):
                 if mine := keep(found):
                     yield from self._deal(keep(KeyEvent(key_group(row), row, MISSING) for row in alike), mine)
@@ -124,6 +98,13 @@ class Pairing:
         for at, event in enumerate(events):
             copy = next(rest, None) if at else copy
             yield self._add(event, copy) if copy else event
+
+
+def _unmatched(left: Iterable[Any], right: Iterable[Any]) -> Iterator[Any]:
+    """The entries of `left` whose identity and value no entry of `right` has."""
+    for group, found in _matched(left, right, _CONTENT):
+        if next(found, None) is None:
+            yield from group
 
 
 def _matched(

@@ -57,14 +57,10 @@ class Discrepancies:
             return
         kept = self._kept.setdefault(verdict, [])
         where = event.last if event and event.last else ()
-        kept.append(
-            (
-                row.rank,
-                Discrepancy(
-                    verdict, row.outbox, _text(row.event_id), row.topic or None, _text(row.key), *where
-                ),
-            )
+        found = Discrepancy(
+            verdict, row.outbox, _text(row.event_id), row.topic or None, _text(row.key), *where
         )
+        kept.append((row.rank, found))
         if self._limit is not None and len(kept) > 2 * self._limit + 1000:
             kept.sort(key=lambda pair: pair[0])
             self._too_late[verdict] = kept[self._limit][0]
@@ -116,7 +112,8 @@ class Reconciliation(ExitStack):
         settings, slot_state, expectations = self._settings, self._slot_state, self.expectations
         cluster = Cluster(settings.kafka)
         cluster.require_reachable()
-        wary = any(loss.delivered_xid is None for loss in (losses or {}).values())
+        losses = losses or {}
+        wary = any(loss.delivered_xid is None for loss in losses.values())
         undelivered = self.enter_context(Undelivered())
         self._comparison = comparison = Comparison(
             cluster,
@@ -146,9 +143,7 @@ class Reconciliation(ExitStack):
         for name, each in expectations.items():
             each.decided = decided.get(name, {})
             comparison.decided.update(event_id.encode() for event_id in each.decided if event_id)
-            comparison.expect(
-                name, each.id_header, each.read(row_filter, scope, rank, (losses or {}).get(name))
-            )
+            comparison.expect(name, each.id_header, each.read(row_filter, scope, rank, losses.get(name)))
             rank = each.last_rank
         comparison.read_topics()
         return comparison
@@ -156,17 +151,14 @@ class Reconciliation(ExitStack):
     def obstacle(self, events: Iterable[KeyEvent]) -> str | None:
         """Why these, the end of a key's history, cannot be sent again in full."""
         for event in events:
-            if event.row is None and not event.recent:
-                return "gone"
-            if event.row and event.last and event.row.flags & key_order.DECIDED:
+            if (row := event.row) is None:
+                if not event.recent:
+                    return "gone"
+            elif event.last and row.flags & key_order.DECIDED:
                 return "mended"
-            if event.row and not event.last and event.row.flags & key_order.BARRED:
+            elif not event.last and row.flags & key_order.BARRED:
                 return "unroutable"
-            if (
-                event.row
-                and (info := self._comparison.info.get(event.row.topic))
-                and event.row.size > info.limit
-            ):
+            elif (info := self._comparison.info.get(row.topic)) and row.size > info.limit:
                 return "too_large"
         return None
 

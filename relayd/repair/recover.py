@@ -23,20 +23,11 @@ from relayd.kafka import consumer
 from relayd.kafka.admin import LARGEST_REQUEST, Cluster
 from relayd.kafka.producer import TransactionalProducer
 from relayd.mapping import type_oids
-from relayd.postgres import drift, mapping_versions, migrations, partitions, provision, skipped_rows
+from relayd.postgres import drift, mapping_versions, migrations, partitions, provision, schema, skipped_rows
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, connect
-from relayd.postgres.rows import Ordered, connect_for_reading, quoted
-from relayd.postgres.schema import (
-    OutboxState,
-    SlotState,
-    newest_letter,
-    open_gap,
-    read_slot_state,
-    require_set_up,
-    update_outbox,
-    update_slot,
-)
+from relayd.postgres.rows import Ordered, connect_for_reading, quoted, read_snapshot
+from relayd.postgres.schema import OutboxState, SlotState, update_outbox, update_slot
 from relayd.postgres.slot_lock import SlotLock
 from relayd.relay.resume import StoredCheckpoints, resume_point
 from relayd.repair import key_order, requests
@@ -69,7 +60,7 @@ def recover(settings: Settings, *, dry_run: bool, accept_unknown: bool, agree: A
     cluster = Cluster(settings.kafka)
     cluster.require_reachable()
     with closing(connect(settings.postgres)) as conn, closing(SlotLock(settings.postgres)) as slot_lock:
-        require_set_up(conn, slot)
+        schema.require_set_up(conn, slot)
         held = _take_slot(conn, slot_lock, settings)
         slot_state, catalog = _read(conn, settings)
         checkpoints, committed = StoredCheckpoints(cluster, slot_state), None
@@ -94,7 +85,7 @@ def recover(settings: Settings, *, dry_run: bool, accept_unknown: bool, agree: A
 
 
 def _read(conn: Connection, settings: Settings) -> tuple[SlotState, Catalog]:
-    slot_state = read_slot_state(conn, settings.postgres.slot)
+    slot_state = schema.read_slot_state(conn, settings.postgres.slot)
     if slot_state is None or not slot_state.ready:
         raise NeedsOperator(
             Reason.NOT_SET_UP, f"Slot {settings.postgres.slot} was never set up. Run `relayd setup`."
@@ -115,7 +106,7 @@ def _take_slot(conn: Connection, slot_lock: SlotLock, settings: Settings) -> boo
         if now - began > settings.postgres.sender_timeout + settings.kafka.stall_timeout:
             raise CommandError(
                 f"Postgres process {catalog.server.leader_pid} holds slot {slot_state.slot} and keeps it. It may "
-                "be another `relayd recover`, or a relay with another config. Stop that, then run this again.",
+                "be another `relayd recover`, or a relay with another config. Stop that, then run this again."
             )
     return True
 
@@ -133,9 +124,8 @@ def _find_gaps(
 ) -> CheckpointRecord | None:
     """Whatever would stop a relay. Returns Kafka's checkpoint, if there is a sound one."""
     faults = list(drift.faults(settings, slot_state, catalog))
-    if (
-        faults and faults[0].reason.effect is Effect.RECOVER
-    ):  # it then sends a doubted partition's rows along with the rest
+    # Recovery sends the rows of a doubted partition along with the rest.
+    if faults and faults[0].reason.effect is Effect.RECOVER:
         faults = [fault for fault in faults if fault.reason != Reason.UNSTREAMED_ROWS]
     for fault in faults:
         if fault.reason.effect is not Effect.RECOVER:
@@ -149,9 +139,8 @@ def _find_gaps(
             ) as producer:
                 producer.fence()  # ends the last relay's transaction, which otherwise has to time out
         stored = checkpoints.current(consumer.OPEN_TRANSACTION)
-        if stored and stored.last_letter <= newest_letter(
-            conn, slot_state.slot
-        ):  # or it names letters that are lost
+        # Otherwise the checkpoint refers to dead letters that were lost.
+        if stored and stored.last_letter <= schema.newest_letter(conn, slot_state.slot):
             committed = stored
         checkpoints.require_original(identity)
         if not faults:
@@ -164,24 +153,18 @@ def _find_gaps(
     return committed
 
 
+@dataclass
 class _Run:
-    def __init__(
-        self,
-        conn: Connection,
-        slot_lock: SlotLock,
-        settings: Settings,
-        slot_state: SlotState,
-        report: Recovery,
-        accept_unknown: bool,
-    ) -> None:
-        self._conn = conn
-        self._slot_lock = slot_lock
-        self._settings = settings
-        self._slot_state = slot_state
-        self._report = report
-        self._accept_unknown = accept_unknown
-        self._system_id = slot_lock.identify().system_id
-        self._same_cluster = self._system_id == slot_state.system_id
+    _conn: Connection
+    _slot_lock: SlotLock
+    _settings: Settings
+    _slot_state: SlotState
+    _report: Recovery
+    _accept_unknown: bool
+
+    def __post_init__(self) -> None:
+        self._system_id = self._slot_lock.identify().system_id
+        self._same_cluster = self._system_id == self._slot_state.system_id
         self._reused_ids = 0
         self._losses: dict[str, Loss] = {}
         self._renumbered: list[str] = []  # outboxes whose new table may use the old one's ids again
@@ -231,19 +214,17 @@ class _Run:
             reasons = "".join(f"\n  {reason}" for reason in self._report.unknowns)
             raise CommandError(
                 f"relayd cannot know all that was missed:{reasons}\nNothing was sent, and the slot was not replaced. "
-                f"To send what can be known and give up the rest, pass {FLAG}.",
+                f"To send what can be known and give up the rest, pass {FLAG}."
             )
 
     def rehearse(self, catalog: Catalog) -> None:
-        with closing(connect_for_reading(self._settings.postgres)) as reader, reader.transaction():
-            reader.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT")
-            with self._reconcile(reader, catalog):
-                pass
+        with read_snapshot(self._settings.postgres) as reader, self._reconcile(reader, catalog):
+            pass
 
     def run(self, checkpoints: StoredCheckpoints, committed: CheckpointRecord | None, agree: Agree) -> None:
         conn, slot_lock, slot = self._conn, self._slot_lock, self._slot_state.slot
         with conn.transaction():
-            open_gap(conn, slot, "recovering", _UNDER_WAY)
+            schema.open_gap(conn, slot, "recovering", _UNDER_WAY)
             epoch = take_over(conn, slot, checkpoints.newest.epoch if checkpoints.newest else 0)
         with ExitStack() as undo:
             undo.callback(self._restore_gap)

@@ -51,7 +51,7 @@ def last_request(conn: Connection, slot: str) -> int:
 def busy(slot: str) -> CommandError:
     return CommandError(
         f"Another replay, repair or recovery is sending for slot {slot}. Try again once it has ended. If no relay "
-        "is running, start one, or finish it with `relayd recover`.",
+        "is running, start one, or finish it with `relayd recover`."
     )
 
 
@@ -99,20 +99,14 @@ def _copy_rows(
     found = "t.ctid = i.place::tid"
     if table.kind == "p":
         found = "t.ctid = split_part(i.place, ' ', 2)::tid AND t.tableoid = split_part(i.place, ' ', 1)::oid"
+    columns = zip(*((number, item.place.decode(), *item[2:]) for number, item in items), strict=True)
     copied = conn.execute(
         f"""INSERT INTO relayd.resend_rows
             SELECT %s, %s, i.rank, i.number, %s, i.topic, i.key, i.newest, ARRAY[{fields.replace("%", "%%")}]
             FROM unnest(%b::bigint[], %b::text[], %b::bigint[], %b::text[], %b::bytea[], %b::boolean[])
                  AS i(number, place, rank, topic, key, newest)
             JOIN {table.name.replace("%", "%%")} t ON {found}""".encode(),
-        [
-            slot,
-            request,
-            name,
-            *map(
-                list, zip(*((number, item.place.decode(), *item[2:]) for number, item in items), strict=True)
-            ),
-        ],
+        [slot, request, name, *map(list, columns)],
     )
     assert copied.rowcount == len(items)
 

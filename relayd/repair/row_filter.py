@@ -56,10 +56,8 @@ class RowFilter:
         """What Postgres can decide. Ids and keys are the routes' to spell, so `test` has the last word."""
         if self.outbox not in (None, name):
             return "false"
-        self.ids = _spelled(self.ids, table, [router.mapping.id])
-        self.keys = _spelled(
-            self.keys, table, [route.shape.key for route in router.mapping.routes if not route.drop]
-        )
+        self.ids = _normalized(self.ids, table, [router.mapping.id])
+        self.keys = _normalized(self.keys, table, _keys(router))
         parts = [condition(conn, table, self.where, "--where")] if self.where else []
         values: dict[str, list[str]] = {}
         for pair in self.columns:
@@ -102,7 +100,7 @@ class RowFilter:
         return chosen if ids or keys else None
 
 
-def _spelled(values: Sequence[str], table: Table, sources: Sequence[Expression | None]) -> Sequence[str]:
+def _normalized(values: Sequence[str], table: Table, sources: Sequence[Expression | None]) -> Sequence[str]:
     """Postgres prints a uuid in lower case, however it was written."""
     uuids = [quoted(column.name) for column in table.columns if column.type_oid == type_oids.UUID]
     return [value.strip().lower() for value in values] if _plain(table, sources) in uuids else values
@@ -113,9 +111,13 @@ def _among(column: str, values: Sequence[str]) -> str:
     return f"{column}::text IN ({', '.join(map(literal, readable))})"
 
 
+def _keys(router: Router) -> list[Expression | None]:
+    return [route.shape.key for route in router.mapping.routes if not route.drop]
+
+
 def key_column(router: Router, table: Table) -> str | None:
-    """The column that is every record's key as it stands, if there is one."""
-    keys = [route.shape.key for route in router.mapping.routes if not route.drop]
+    """The column whose unconverted value is every record's key, if there is one."""
+    keys = _keys(router)
     return _plain(table, keys) if all(key is unconverted(key) for key in keys if key) else None
 
 

@@ -10,8 +10,8 @@ from relayd.mapping.topic_names import topic_fault
 from relayd.postgres import drift
 from relayd.postgres.catalog import read_catalog
 from relayd.postgres.connection import connect
-from relayd.postgres.rows import connect_for_reading
-from relayd.postgres.schema import read_slot_state, require_set_up
+from relayd.postgres.rows import read_snapshot
+from relayd.postgres.schema import require_set_up
 from relayd.postgres.slot_peek import past_every_commit
 from relayd.repair import key_order, requests
 from relayd.repair.key_order import KeyEvent, KeyHistory, Run
@@ -34,9 +34,7 @@ class Report:
     counts: Counter[str] = field(default_factory=Counter)  # of events on topics, by verdict
     findings: list[Discrepancy] = field(default_factory=list)
     planned: Counter[str] = field(default_factory=Counter)  # records to send, by topic
-    obstacles: list[Discrepancy] = field(
-        default_factory=list
-    )  # the first event of some keys that cannot be sent
+    obstacles: list[Discrepancy] = field(default_factory=list)  # first events of keys that cannot be sent
     obstructed_keys: int = 0
     notes: list[str] = field(default_factory=list)
     request: int | None = None
@@ -61,17 +59,16 @@ class _Look:
 def _look(settings: Settings, row_filter: RowFilter, *, sending: bool) -> Iterator[_Look]:
     row_filter.check(settings)
     slot, report = settings.postgres.slot, Report()
-    with closing(connect(settings.postgres)) as side, closing(connect_for_reading(settings.postgres)) as conn:
+    with closing(connect(settings.postgres)) as side:
         require_set_up(side, slot)
         last_request = requests.last_request(side, slot)
-        slot_state, catalog = read_slot_state(side, slot), read_catalog(side, settings)
-        assert slot_state is not None
+        slot_state, catalog = require_set_up(side, slot), read_catalog(side, settings)
         drift.require_mappable(settings, catalog)
         if slot_state.resend:
             raise requests.busy(slot)
         if backfilling := [outbox.name for outbox in slot_state.outboxes if outbox.backfill]:
             raise CommandError(
-                f"Outbox {backfilling[0]} has not finished its backfill. Let `relayd run` do that first.",
+                f"Outbox {backfilling[0]} has not finished its backfill. Let `relayd run` do that first."
             )
         if unjoined := settings.outboxes.keys() - {outbox.name for outbox in slot_state.outboxes}:
             raise NeedsOperator(
@@ -84,9 +81,8 @@ def _look(settings: Settings, row_filter: RowFilter, *, sending: bool) -> Iterat
             fault = None
         if fault and (sending or None in catalog.tables.values()):
             raise fault
-        report.notes += (
-            [f"The relay is halted, so undelivered events count as missing. {fault}"] if fault else []
-        )
+        if fault:
+            report.notes.append(f"The relay is halted, so undelivered events count as missing. {fault}")
         report.notes += [
             f"Outbox {name} is not checked: logical messages leave no rows."
             for name, outbox in settings.outboxes.items()
@@ -97,23 +93,19 @@ def _look(settings: Settings, row_filter: RowFilter, *, sending: bool) -> Iterat
             report.planned = reconciliation.planned
             if reconciliation.planned and agree(report):
                 report.request = reconciliation.submit(kind)
-                if (
-                    requests.last_request(side, slot) != last_request
-                ):  # the plan knows nothing of what that sent
+                # The plan does not account for what another request has sent meanwhile.
+                if requests.last_request(side, slot) != last_request:
                     raise requests.busy(slot)
 
-        with conn.transaction():
-            conn.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT")
-            positions = (
-                (catalog.slot.confirmed_lsn, past_every_commit(side, slot))
-                if catalog.slot and not fault
-                else None
-            )
+        with read_snapshot(settings.postgres) as conn:
+            lsns = None
+            if catalog.slot and not fault:
+                lsns = catalog.slot.confirmed_lsn, past_every_commit(side, slot)
             with Reconciliation(
                 conn, settings, slot_state, catalog.tables, ordered=sending
             ) as reconciliation:
                 _check_routes(reconciliation, report, sending=sending)
-                yield _Look(reconciliation, positions, report, submit)
+                yield _Look(reconciliation, lsns, report, submit)
 
 
 def _check_routes(reconciliation: Reconciliation, report: Report, *, sending: bool) -> None:
@@ -169,9 +161,8 @@ def verify(settings: Settings, row_filter: RowFilter, limit: int | None, repair:
 
 
 def replay(settings: Settings, row_filter: RowFilter, to_topic: str | None, agree: Agree) -> Report:
-    if to_topic is not None and (
-        fault := topic_fault(to_topic, frozenset([settings.kafka.cursor_topic or ""]))
-    ):
+    reserved = frozenset([settings.kafka.cursor_topic or ""])
+    if to_topic is not None and (fault := topic_fault(to_topic, reserved)):
         raise ConfigError([f"--to-topic: {to_topic!r} {fault}."])
     with _look(settings, row_filter, sending=True) as look:
         if to_topic is None:

@@ -24,10 +24,6 @@ def _script(version: int) -> str:
     return f"{script}DELETE FROM relayd.format;\nINSERT INTO relayd.format VALUES ({version});\n"
 
 
-def _scripts_after(version: int) -> str:
-    return "".join(map(_script, range(version + 1, VERSION + 1)))
-
-
 def own_tables(version: int = VERSION) -> list[str]:
     """relayd's tables in that format, oldest first. Others may have put theirs in the schema too."""
     return re.findall(r"CREATE TABLE relayd\.(\w+)", "".join(map(_script, range(1, version + 1))))
@@ -64,7 +60,8 @@ def migrate(conn: Connection) -> None:
         with conn.transaction():
             lock_schema(conn)
             version = schema_state(conn).version  # the holder of another slot may have been quicker
-            conn.execute(f"SET LOCAL lock_timeout = '500ms';{_scripts_after(version)}".encode())
+            scripts = "".join(map(_script, range(version + 1, VERSION + 1)))
+            conn.execute(f"SET LOCAL lock_timeout = '500ms';{scripts}".encode())
             conn.execute("SET LOCAL lock_timeout TO DEFAULT")
     except psycopg.errors.LockNotAvailable:
         raise Transient(
