@@ -27,7 +27,7 @@ from relayd.text import suggestion
 
 
 @dataclass
-class Destination:
+class PreviewedTopic:
     topic: str
     partition: int | None = None  # None if it cannot be told, or if any will do
     rejection: Rejection | None = None
@@ -41,7 +41,7 @@ class PreviewedRow:
     outcome: Literal["send", "drop", "dead_letter"]
     record: Record | None = None
     verdict: Unroutable | None = None
-    destinations: list[Destination] = field(default_factory=list)
+    destinations: list[PreviewedTopic] = field(default_factory=list)
 
 
 @dataclass
@@ -85,27 +85,27 @@ class Preview:
         """Find each record's partition, and what its topic has against it."""
         names = {destination.topic for event in self.events for destination in event.destinations}
         partitioner = PARTITIONERS[self.settings.kafka.partitioner]
-        judge = Dispatcher(PartitionQueues(_never_produce, partitioner), BlockedKeys(), 0)
+        dispatcher = Dispatcher(PartitionQueues(_never_produce, partitioner), BlockedKeys(), 0)
         for name, found in self._describe(names, partitions).items():
             verdict = for_delivery(name, found, self.settings.delivery)
             if isinstance(verdict, TopicInfo):
-                judge.topics[name,] = Topic(name, verdict)
-                judge.topics[name,].partitions = in_use(self.counts, name, verdict)
+                dispatcher.topics[name,] = Topic(name, verdict)
+                dispatcher.topics[name,].partitions = in_use(self.counts, name, verdict)
             elif verdict.cause == Reason.MISSING_TOPIC:
                 self.notes.append(
                     f"Topic {name} does not exist yet. Pass --partitions to see where keys would go."
                 )
             else:
-                judge.rejected[name] = verdict
+                dispatcher.rejected[name] = verdict
         for event in self.events:
             for destination in event.destinations:
                 assert event.record is not None
                 key, partition = event.record.key, event.record.partition
-                if not judge.unknown([destination.topic]):
-                    destination.rejection = judge.rejection(destination.topic, event.record)
+                if not dispatcher.unknown([destination.topic]):
+                    destination.rejection = dispatcher.rejection(destination.topic, event.record)
                 if partition >= 0:
                     destination.partition = partition
-                elif key is not None and (topic := judge.topics.get((destination.topic,))):
+                elif key is not None and (topic := dispatcher.topics.get((destination.topic,))):
                     destination.partition = partitioner(key, topic.partitions)
 
     def _describe(self, names: Collection[str], partitions: int | None) -> dict[str, TopicStatus]:
@@ -119,14 +119,14 @@ class Preview:
         try:
             cluster = Cluster(kafka)
             cluster.require_reachable()
-            verdicts = cluster.describe(sorted(names))
+            statuses = cluster.describe(sorted(names))
         except Fault as fault:
             self.notes.append(f"{fault}\nKafka was not asked, {advice}")
             return {}
         if kafka.create_topics:
-            for name in missing_among(verdicts):
-                verdicts[name] = TopicInfo(kafka.create_topics.partitions, LARGEST_REQUEST)
-        return verdicts
+            for name in missing_among(statuses):
+                statuses[name] = TopicInfo(kafka.create_topics.partitions, LARGEST_REQUEST)
+        return statuses
 
     def _chosen(self, outbox: str | None) -> list[str]:
         names = list(self.settings.outboxes)
@@ -166,7 +166,7 @@ class Preview:
             except Unroutable as verdict:
                 event.outcome, event.verdict = "dead_letter", verdict
             if event.record is not None:
-                event.outcome, event.destinations = "send", list(map(Destination, event.record.topics))
+                event.outcome, event.destinations = "send", list(map(PreviewedTopic, event.record.topics))
 
 
 def _never_produce(*_: object) -> None:

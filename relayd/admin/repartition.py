@@ -70,13 +70,13 @@ def _switch(
     conn: Connection, slot: str, consumers: "_Consumers", count: Count, topic: str, deadline: float
 ) -> None:
     request = secrets.token_hex(8)
-    lapsed = CommandError("The pause ran out while this command was held up. Run it again.")
+    expired = CommandError("The pause ran out while this command was held up. Run it again.")
     if not partition_counts.request_pause(conn, slot, request, topic):
         raise CommandError("Another `relayd repartition` is running. Try again once it has ended.")
 
     def while_paused(obstacle: Callable[[], str | None]) -> str | None:
         if not partition_counts.extend(conn, slot, request):
-            raise lapsed
+            raise expired
         return obstacle()
 
     def still_sending() -> str | None:
@@ -91,7 +91,7 @@ def _switch(
         _wait(lambda: while_paused(lambda: consumers.obstacle(ends)), deadline)
         with conn.transaction():
             if not partition_counts.withdraw(conn, slot, request):
-                raise lapsed
+                raise expired
             partition_counts.save_counts(conn, slot, {topic: count})
     finally:
         if not conn.closed:

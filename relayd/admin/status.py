@@ -56,8 +56,8 @@ class Status(msgspec.Struct, kw_only=True):
 def read_status(conn: Connection, settings: Settings, headroom: Headroom) -> Status:
     name = settings.postgres.slot
     slot_state, catalog = require_set_up(conn, name), read_catalog(conn, settings)
-    server, slot, letters = catalog.server, catalog.slot, summarize(conn, name)
-    left, oldest = headroom.measure(conn, catalog), letters.oldest_commit
+    server, slot, summary = catalog.server, catalog.slot, summarize(conn, name)
+    left, oldest = headroom.measure(conn, catalog), summary.oldest_commit
     leader = conn.execute(
         """SELECT pid, usename::text, host(client_addr) || ':' || client_port, backend_start,
                   wait_event IS NOT DISTINCT FROM 'WaitForStandbyConfirmation'
@@ -72,9 +72,9 @@ def read_status(conn: Connection, settings: Settings, headroom: Headroom) -> Sta
         relay=Relay(*leader) if leader else None,
         wal_bytes_per_second=round(headroom.wal_rate, 1),
         headroom_seconds=None if left is None or math.isinf(left) else round(left, 1),
-        dead_letters=sum(letters.by_cause.values()),
-        dead_letters_by_cause=letters.by_cause,
-        held_keys=letters.keys,
+        dead_letters=sum(summary.by_cause.values()),
+        dead_letters_by_cause=summary.by_cause,
+        held_keys=summary.keys,
         oldest_dead_letter_age_seconds=oldest and round(time.time() - oldest, 1),
         pending=paused_by(slot_state),
         faults=[ShownFault(f.reason, str(f)) for f in drift.faults(settings, slot_state, catalog)],

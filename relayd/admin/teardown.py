@@ -48,7 +48,7 @@ class Teardown:
         return [
             *([f"slot {slot}"] if read_slot(self._conn, slot) else []),
             *([f"topic {self._topic}"] if self._cluster else []),
-            *(step.what for step in [*self._steps, *self._memory()]),
+            *(step.what for step in [*self._steps, *self._stored_state()]),
         ]
 
     def seize(self) -> None:
@@ -111,7 +111,7 @@ class Teardown:
                 "UPDATE relayd.slots SET made_publication = true WHERE %s AND publication_oid = %s::oid",
                 [self._slot_state.made_publication, self._slot_state.publication_oid],
             )
-            removed += [step.what for step in [*self._steps, *self._memory()] if self._attempt(step)]
+            removed += [step.what for step in [*self._steps, *self._stored_state()] if self._attempt(step)]
         return removed
 
     def _attempt(self, step: Step) -> bool:
@@ -182,7 +182,7 @@ class Teardown:
         for name, signature in found.fetchall():
             yield Step(f"function {name}", [f"DROP FUNCTION {signature}"])
 
-    def _memory(self) -> Iterator[Step]:
+    def _stored_state(self) -> Iterator[Step]:
         """Nothing cascades: the outbox itself may be in this schema, and a user's view may depend on it."""
         conn, slot, tables = self._conn, self._slot_state.slot, own_tables(self._slot_state.format)[::-1]
         deletions = [

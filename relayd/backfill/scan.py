@@ -40,9 +40,9 @@ def existing_rows(
     with (
         closing(connect_for_reading(settings.postgres)) as conn,
         closing(SlotLock(settings.postgres)) as exporter,
-        exporter.cut(conn) as cut,
+        exporter.export_snapshot(conn) as snapshot,
     ):
-        exporter.drop(cut)
+        exporter.drop(snapshot)
         exporter.close()
         table = read_table(conn, config.table or "")
         if table is None or table.oid != outbox.table_oid:
@@ -51,7 +51,7 @@ def existing_rows(
         ordered = Ordered.of(conn, outbox.name, config, table, needed=True)
         identity = identity_columns(conn, table, config)
         identify = itemgetter(*(at for at, column in enumerate(table.columns) if column.name in identity))
-        with unconfirmed_rows(settings, slot_state, {outbox.name: table}, cut.lsn) as unconfirmed:
+        with unconfirmed_rows(settings, slot_state, {outbox.name: table}, snapshot.lsn) as unconfirmed:
             streamed = Digests(hash(identify(row)) for _, row in unconfirmed)
         skipped = skipped_rows(conn, slot_state.slot, outbox, table)
 

@@ -11,7 +11,7 @@ from relayd.check.findings import Finding, Findings
 from relayd.check.sample import Sample
 from relayd.errors import NeedsOperator
 from relayd.kafka.admin import Cluster
-from relayd.kafka.inspection import is_settled, reach
+from relayd.kafka.inspection import has_no_open_transaction, reach
 from relayd.postgres.catalog import read_server, read_slot
 from relayd.postgres.connection import Connection, connect
 from relayd.postgres.partition_counts import Count, read_counts
@@ -49,7 +49,7 @@ def _resume(conn: Connection, settings: Settings, slot_state: SlotState, cluster
     try:
         checkpoints.require_original(identity)
         # Behind a dead relay's open transaction, the newest checkpoint has to do. It is no earlier than the true one.
-        committed = not checkpoints.topic or is_settled(cluster, checkpoints.address.topic)
+        committed = not checkpoints.topic or has_no_open_transaction(cluster, checkpoints.address.topic)
         stored = checkpoints.current(settings.kafka.stall_timeout) if committed else checkpoints.newest
         resume.resume_point(conn, slot_state, identity, stored)
     except NeedsOperator:

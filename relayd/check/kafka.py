@@ -44,24 +44,24 @@ class KafkaCheck:
     def run(self) -> None:
         kafka, findings = self._settings.kafka, self._findings
         protocol = kafka.properties.get("security.protocol")
-        spoken = protocol.get_secret_value().upper() if protocol else "PLAINTEXT"
+        security = protocol.get_secret_value().upper() if protocol else "PLAINTEXT"
         findings.ok(
             "connection",
-            f"Kafka at {kafka.bootstrap_servers}, brokers: {len(self._metadata.brokers)}, {spoken}.",
+            f"Kafka at {kafka.bootstrap_servers}, brokers: {len(self._metadata.brokers)}, {security}.",
         )
-        if not spoken.startswith("SASL") and (kafka.username or kafka.password):
+        if not security.startswith("SASL") and (kafka.username or kafka.password):
             findings.warn(
                 "credentials",
-                f"kafka.username and kafka.password are not used with {spoken}. In kafka.properties, set "
+                f"kafka.username and kafka.password are not used with {security}. In kafka.properties, set "
                 "security.protocol to SASL_SSL, and sasl.mechanism.",
             )
         if self._settings.delivery != "exactly_once":
             self._topics(self._cursor_topic())
             return
         with ThreadPoolExecutor() as pool:
-            refusal = pool.submit(inspection.transaction_refusal, kafka, f"{self._address.id}.check")
+            attempt = pool.submit(inspection.transaction_error, kafka, f"{self._address.id}.check")
             self._topics(self._cursor_topic())
-            if error := refusal.result():
+            if error := attempt.result():
                 prefix = f"relayd.{self._settings.postgres.slot}."
                 fix = self._acl(f"--transactional-id {prefix} --resource-pattern-type prefixed", "Write")
                 findings.fail(
@@ -94,17 +94,17 @@ class KafkaCheck:
             findings.warn("topics", f"Only {MOST_TOPICS} of {len(names)} topics were examined.")
         usable: dict[str, TopicInfo] = {}
         for name, found in self._cluster.describe(names[:MOST_TOPICS]).items():
-            verdict = for_delivery(name, found, self._settings.delivery)
-            if isinstance(verdict, TopicInfo):
-                usable[name] = verdict
-            elif verdict.cause == Reason.MISSING_TOPIC:
+            status = for_delivery(name, found, self._settings.delivery)
+            if isinstance(status, TopicInfo):
+                usable[name] = status
+            elif status.cause == Reason.MISSING_TOPIC:
                 self._missing(name)
             else:
                 fix = self._acl(f"--topic {name}", "Write", "DescribeConfigs")
                 (findings.fail if name in largest else findings.warn)(
-                    verdict.cause,
-                    f"Events for {name} would wait as dead letters: {verdict.detail}.",
-                    fix if verdict.cause == Reason.NOT_AUTHORIZED else None,
+                    status.cause,
+                    f"Events for {name} would wait as dead letters: {status.detail}.",
+                    fix if status.cause == Reason.NOT_AUTHORIZED else None,
                 )
         if not names:
             findings.ok("topics", "No topic is known yet: the routes take the names from rows.")

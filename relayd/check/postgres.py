@@ -127,7 +127,7 @@ def _set_up(
         )
         return
     if slot_state is None:
-        provision.require_adoption_settled(settings, catalog, adopt=False)
+        provision.require_valid_adoption(settings, catalog, adopt=False)
     # Set-up makes a temporary slot, and copies the real one from it.
     needed = 1 if catalog.slot else 2
     slots, used = conn.one(
@@ -152,7 +152,7 @@ def _set_up(
         )
     for name in joining:
         with findings.noting_faults(), suppress(psycopg.errors.LockNotAvailable):
-            provision.judge_rows(conn, settings, present, [name], quick=True)
+            provision.check_existing_rows(conn, settings, present, [name], quick=True)
             provision.check_backfills(conn, settings, present, [name])
 
 

@@ -38,21 +38,21 @@ class Sample:
         plan = self._routers[name].plan(table.columns)
         if plan.problems:
             return
-        rows, refusals = from_table(conn, Ordered(table, None), None, ROWS).rows, Counter[str]()
+        rows, causes = from_table(conn, Ordered(table, None), None, ROWS).rows, Counter[str]()
         for row in rows:
             try:
                 record = plan.route(row, None)
-            except Unroutable as verdict:
-                refusals[verdict.cause] += verdict.due_ms is None
+            except Unroutable as error:
+                causes[error.cause] += error.due_ms is None
                 continue
             if record:
                 for topic in record.topics:
                     self.largest[topic] = max(self.largest.get(topic, 0), record.size)
-        if refusals := +refusals:
+        if causes := +causes:
             findings.warn(
                 "routes",
-                f"{refusals.total()} of {len(rows)} rows sampled from {table.name} would be dead letters "
-                f"({', '.join(refusals)}). Mend outboxes.{name}; this shows why:",
+                f"{causes.total()} of {len(rows)} rows sampled from {table.name} would be dead letters "
+                f"({', '.join(causes)}). Mend outboxes.{name}; this shows why:",
                 f"relayd preview --outbox {name}",
             )
 

@@ -61,7 +61,7 @@ class Cluster:
         if not names:
             return {}
         topics, configs = self.describe_topics(names), self._describe_configs(ResourceType.TOPIC, names)
-        return {name: self._verdict(name, topics[name], config) for name, config in configs.items()}
+        return {name: self._status(name, topics[name], config) for name, config in configs.items()}
 
     def describe_topics(self, names: Collection[str]) -> dict[str, Future[Any]]:
         topics = TopicCollection(list(names))
@@ -72,7 +72,7 @@ class Cluster:
         answers = self.admin.describe_configs(resources, request_timeout=TIMEOUT)
         return {resource.name: answer for resource, answer in answers.items()}
 
-    def _verdict(self, name: str, described: Future[Any], configured: Future[Any]) -> TopicStatus:
+    def _status(self, name: str, described: Future[Any], configured: Future[Any]) -> TopicStatus:
         try:
             topic = described.result()
             allowed = topic.authorized_operations
@@ -130,16 +130,16 @@ class Cluster:
         reserved = Rejection(
             Reason.ILLEGAL_TOPIC, f"topics that start with {CURSOR_TOPIC_PREFIX} are relayd's own"
         )
-        verdicts: dict[str, TopicStatus] = {n: reserved for n in names if n.startswith(CURSOR_TOPIC_PREFIX)}
-        verdicts |= self.describe([name for name in names if name not in verdicts])
-        missing = missing_among(verdicts)
+        statuses: dict[str, TopicStatus] = {n: reserved for n in names if n.startswith(CURSOR_TOPIC_PREFIX)}
+        statuses |= self.describe([name for name in names if name not in statuses])
+        missing = missing_among(statuses)
         if not (missing and self.creates_topics()):
-            return verdicts
+            return statuses
         errors = self.create(missing)
         for name, error in errors.items():
             detail = f"topic {name} does not exist, and relayd could not create it: {error.str()}"
-            verdicts[name] = Rejection(Reason.MISSING_TOPIC, detail)
-        return verdicts | self.await_topics([name for name in missing if name not in errors])
+            statuses[name] = Rejection(Reason.MISSING_TOPIC, detail)
+        return statuses | self.await_topics([name for name in missing if name not in errors])
 
     def creates_topics(self) -> bool:
         """relayd does so in place of a broker that would, since Kafka's own default is a single replica."""
@@ -198,22 +198,22 @@ class Cluster:
 
     def await_topics(self, names: Collection[str]) -> dict[str, TopicStatus]:
         deadline = time.monotonic() + TIMEOUT
-        verdicts = self.describe(names)
-        while (missing := missing_among(verdicts)) and time.monotonic() < deadline:
+        statuses = self.describe(names)
+        while (missing := missing_among(statuses)) and time.monotonic() < deadline:
             time.sleep(0.02)
-            verdicts |= self.describe(missing)
-        return verdicts
+            statuses |= self.describe(missing)
+        return statuses
 
 
-def for_delivery(name: str, verdict: TopicStatus, delivery: str) -> TopicStatus:
+def for_delivery(name: str, status: TopicStatus, delivery: str) -> TopicStatus:
     """Only a transaction can fence a relay that was paused, whose late repeat compaction would keep for good."""
-    if isinstance(verdict, TopicInfo) and verdict.compacted and delivery != "exactly_once":
+    if isinstance(status, TopicInfo) and status.compacted and delivery != "exactly_once":
         return Rejection(
             Reason.COMPACTED_TOPIC,
             f"topic {name} is compacted, so a repeat that arrives late would stay as its key's last value; "
             "set `delivery: exactly_once`",
         )
-    return verdict
+    return status
 
 
 def _refused_for(errors: Mapping[str, KafkaError], *codes: int) -> list[str]:
@@ -232,7 +232,7 @@ def _not_authorized(name: str) -> Rejection:
     )
 
 
-def missing_among(verdicts: Mapping[str, TopicStatus]) -> list[str]:
+def missing_among(statuses: Mapping[str, TopicStatus]) -> list[str]:
     return [
-        name for name, v in verdicts.items() if isinstance(v, Rejection) and v.cause == Reason.MISSING_TOPIC
+        name for name, v in statuses.items() if isinstance(v, Rejection) and v.cause == Reason.MISSING_TOPIC
     ]

@@ -42,19 +42,19 @@ class CursorAddress(NamedTuple):
 def find_topic(cluster: Cluster, address: CursorAddress) -> TopicInfo | None:
     """None if it does not exist. Raises if it cannot serve."""
     name = address.topic
-    verdict = cluster.describe([name])[name]
-    if isinstance(verdict, Rejection) and verdict.cause == Reason.MISSING_TOPIC:
+    status = cluster.describe([name])[name]
+    if isinstance(status, Rejection) and status.cause == Reason.MISSING_TOPIC:
         return None
-    if isinstance(verdict, Rejection) or not health(cluster, [name])[name].readable:
+    if isinstance(status, Rejection) or not health(cluster, [name])[name].readable:
         raise _not_authorized(cluster.settings, address, "may not use it")
-    if verdict.expires:
+    if status.expires:
         raise NeedsOperator(
             Reason.CURSOR_TOPIC,
             f"relayd keeps its checkpoint in topic {name}, whose cleanup.policy deletes old records. Run: "
             f"kafka-configs.sh {cluster.settings.server_option} --alter --topic {name} "
             "--add-config cleanup.policy=compact",
         )
-    return verdict
+    return status
 
 
 def create_topic(cluster: Cluster, address: CursorAddress, *, validate_only: bool = False) -> None:

@@ -56,12 +56,12 @@ def health(cluster: Cluster, names: Collection[str]) -> dict[str, Health]:
     return found
 
 
-def is_settled(cluster: Cluster, topic: str) -> bool:
+def has_no_open_transaction(cluster: Cluster, topic: str) -> bool:
     """Whether the first partition has no open transaction, for which a committed reader would wait."""
     return offsets(cluster, {topic: 1}, end=True, committed=True) == offsets(cluster, {topic: 1}, end=True)
 
 
-def transaction_refusal(settings: KafkaSettings, transactional_id: str) -> KafkaError | None:
+def transaction_error(settings: KafkaSettings, transactional_id: str) -> KafkaError | None:
     """The id must be no relay's, or that relay is fenced."""
     producer = Producer(
         client_settings(settings, Diagnostics())

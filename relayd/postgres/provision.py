@@ -54,7 +54,7 @@ def provision(conn: Connection, slot_lock: SlotLock, settings: Settings, *, adop
     require_no_drift(settings, slot_state, catalog)
     require_mappable(settings, catalog)
     if slot_state is None:
-        require_adoption_settled(settings, catalog, adopt)
+        require_valid_adoption(settings, catalog, adopt)
     else:
         migrations.migrate(conn)
         # Store the harmless changes: an outbox renamed in the config, a publication given to another owner.
@@ -78,7 +78,7 @@ def provision(conn: Connection, slot_lock: SlotLock, settings: Settings, *, adop
     return slot_state
 
 
-def require_adoption_settled(settings: Settings, catalog: Catalog, adopt: bool) -> None:
+def require_valid_adoption(settings: Settings, catalog: Catalog, adopt: bool) -> None:
     slot, publication = settings.postgres.slot, settings.postgres.publication
     if catalog.slot and not adopt:
         raise NeedsOperator(
@@ -125,21 +125,21 @@ def _join(
         adopting = slot_state is None and catalog.slot is not None
         check_backfills(conn, settings, catalog, joining)
         if not adopting:  # spare the database any change if the answer is plain already
-            judge_rows(conn, settings, catalog, joining, quick=True)
+            check_existing_rows(conn, settings, catalog, joining, quick=True)
         run_or_explain(conn, needs_of(conn, settings, catalog).statements)
         migrations.migrate(conn)
         catalog = read_catalog(conn, settings)
         if slot_state:
             update_slot(conn, slot, **publication_identity(catalog))
 
-    cut, system_id = None, slot_lock.identify().system_id
+    snapshot, system_id = None, slot_lock.identify().system_id
     with ExitStack() as transaction:
         if adopting:
             transaction.enter_context(conn.transaction())
         else:
             log.info("making a slot, once any open transactions end", joining=joining)
-            cut = transaction.enter_context(slot_lock.cut(conn))
-            judge_rows(conn, settings, catalog, joining, quick=False)
+            snapshot = transaction.enter_context(slot_lock.export_snapshot(conn))
+            check_existing_rows(conn, settings, catalog, joining, quick=False)
         if slot_state is None:
             ids = {"relay_id": secrets.token_hex(8), "generation": new_generation(), "system_id": system_id}
             origin = {"publication": settings.postgres.publication, "made_publication": made_publication}
@@ -154,10 +154,10 @@ def _join(
             if table:
                 _remember_skipped(conn, settings, name, table, adopting=adopting)
                 partitions.save(conn, slot, name, table.leaves)
-    if cut:
+    if snapshot:
         if slot_state is None:
-            slot_lock.keep(cut)
-        slot_lock.drop(cut)
+            slot_lock.keep(snapshot)
+        slot_lock.drop(snapshot)
     log.info("outboxes joined", outboxes=joining)
 
 
@@ -175,15 +175,15 @@ def check_backfills(conn: Connection, settings: Settings, catalog: Catalog, join
 def _remember_skipped(
     conn: Connection, settings: Settings, name: str, table: Table, *, adopting: bool
 ) -> None:
-    choice, slot = settings.outboxes[name].existing_rows, settings.postgres.slot
-    if isinstance(choice, WhereClause):
-        which = f"{condition(conn, table, choice.where, f'outboxes.{name}.existing_rows.where')} IS NOT TRUE"
-    elif choice == "publish" or not conn.one("SELECT has_table_privilege(%s::oid, 'SELECT')", [table.oid])[0]:
+    option, slot = settings.outboxes[name].existing_rows, settings.postgres.slot
+    if isinstance(option, WhereClause):
+        which = f"{condition(conn, table, option.where, f'outboxes.{name}.existing_rows.where')} IS NOT TRUE"
+    elif option == "publish" or not conn.one("SELECT has_table_privilege(%s::oid, 'SELECT')", [table.oid])[0]:
         return
     elif adopting:  # any newer row may be in the slot's backlog
         oldest = f"SELECT age(catalog_xmin) FROM pg_replication_slots WHERE slot_name = '{slot}'"
         which = f"age(xmin) NOT BETWEEN 0 AND ({oldest})"
-    elif choice == "skip":
+    elif option == "skip":
         which = "true"
     else:
         return
@@ -212,7 +212,7 @@ def table_identity(table: Table) -> dict[str, object]:
     }
 
 
-def judge_rows(
+def check_existing_rows(
     conn: Connection, settings: Settings, catalog: Catalog, joining: Iterable[str], *, quick: bool
 ) -> None:
     for name in joining:
@@ -320,12 +320,12 @@ def forget(conn: Connection, settings: Settings, names: Collection[str]) -> None
     with conn.transaction():
         for name in names:
             where = [slot_state.slot, name]
-            (letters,) = conn.one(
+            (count,) = conn.one(
                 "SELECT count(*) FROM relayd.dead_letters WHERE slot = %s AND outbox = %s", where
             )
-            if letters and name not in settings.outboxes:
+            if count and name not in settings.outboxes:
                 raise CommandError(
-                    f"Outbox {name} still has {letters} dead letters. With it in the config, retry or discard "
+                    f"Outbox {name} still has {count} dead letters. With it in the config, retry or discard "
                     "them through `relayd dead-letters`; then forget it."
                 )
             conn.execute("DELETE FROM relayd.outboxes WHERE slot = %s AND name = %s", where)

@@ -77,12 +77,12 @@ class Stream:
             raise self._lost
         return frames, total
 
-    def _refill(self, in_vain: int) -> bool:
+    def _refill(self, empty_refills: int) -> bool:
         """False if the gulp is over. libpq's buffer has no bound of its own: call only when it has no whole frame."""
         taken, self._taken = self._taken, 0
         self._largest = max(self._largest, taken)
         # Twice, because TLS can hold the rest of a record that the socket no longer shows.
-        if taken > _READS_ON or (in_vain >= 2 and not self._readable.poll(0)):
+        if taken > _READS_ON or (empty_refills >= 2 and not self._readable.poll(0)):
             return False
         self._consume()
         if self._largest < BURST:  # filling a full buffer doubles it

@@ -46,21 +46,21 @@ class SlotLock:
         # A holder that froze or vanished loses the lock in the same time, whether or not it was streaming.
         timeouts = ("wal_sender_timeout", "idle_session_timeout", "idle_in_transaction_session_timeout")
         self.conn.configure(dict.fromkeys(timeouts, timeout))
-        self._turn = threading.Lock()  # held where another command on the connection would do harm
-        self._quiet = threading.Event()
-        threading.Thread(target=self._keep_alive, name="holder", daemon=True).start()
+        self._busy = threading.Lock()  # held where another command on the connection would do harm
+        self._handed_over = threading.Event()
+        threading.Thread(target=self._keep_alive, name="slot lock", daemon=True).start()
 
     def _keep_alive(self) -> None:
         with suppress(psycopg.Error, Transient):  # the connection's next user meets the same error
-            while not self._quiet.wait(self.settings.sender_timeout / 4):
-                with self._turn:
-                    if not self._quiet.is_set():
+            while not self._handed_over.wait(self.settings.sender_timeout / 4):
+                with self._busy:
+                    if not self._handed_over.is_set():
                         self.conn.execute("SELECT")
 
     def hand_over(self) -> Connection:
         """The connection, which from now on the caller keeps alive."""
-        self._quiet.set()
-        with self._turn:
+        self._handed_over.set()
+        with self._busy:
             return self.conn
 
     def acquire(self, wait: float = 0) -> bool:
@@ -85,29 +85,29 @@ class SlotLock:
         return [(result.get_value(0, at) or b"").decode(errors="replace") for at in range(result.nfields)]
 
     @contextmanager
-    def cut(self, reader: Connection) -> Iterator[ExportedSnapshot]:
+    def export_snapshot(self, reader: Connection) -> Iterator[ExportedSnapshot]:
         """Inside the block, `reader` sees the database as of the cut. Waits for transactions that are writing."""
         name = f"relayd_cut_{secrets.token_hex(8)}"
         with ExitStack() as block:
-            with self._turn:  # the next command ends the export
+            with self._busy:  # the next command ends the export
                 answer_timeout, self.conn.answer_timeout = self.conn.answer_timeout, None
-                _, lsn, snapshot, _ = self._command(
+                _, lsn, snapshot_id, _ = self._command(
                     f"CREATE_REPLICATION_SLOT {name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"
                 )
                 self.conn.answer_timeout = answer_timeout
                 block.enter_context(reader.transaction())
                 reader.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-                reader.execute(sql.SQL("SET TRANSACTION SNAPSHOT {}").format(snapshot))
+                reader.execute(sql.SQL("SET TRANSACTION SNAPSHOT {}").format(snapshot_id))
             yield ExportedSnapshot(name, parse_lsn(lsn))
 
-    def keep(self, cut: ExportedSnapshot) -> None:
+    def keep(self, snapshot: ExportedSnapshot) -> None:
         """Make the relay's slot, at the cut."""
         self.conn.execute(
-            "SELECT pg_copy_logical_replication_slot(%s, %s, false)", [cut.slot, self.settings.slot]
+            "SELECT pg_copy_logical_replication_slot(%s, %s, false)", [snapshot.slot, self.settings.slot]
         )
 
-    def drop(self, cut: ExportedSnapshot) -> None:
-        self.conn.execute("SELECT pg_drop_replication_slot(%s)", [cut.slot])
+    def drop(self, snapshot: ExportedSnapshot) -> None:
+        self.conn.execute("SELECT pg_drop_replication_slot(%s)", [snapshot.slot])
 
     def enable_failover(self) -> None:
         self.conn.execute(f'ALTER_REPLICATION_SLOT "{self.settings.slot}" (FAILOVER true)')

@@ -77,7 +77,7 @@ class Comparison:
         partition_counts: Mapping[str, Count],
         *,
         replaying: bool = False,
-        wary: bool = False,
+        strict: bool = False,
     ) -> None:
         """`confirmed_lsn` is the slot's from before the snapshot, if it has one.
 
@@ -95,7 +95,7 @@ class Comparison:
         self._cluster, self._generation = cluster, generation[:8].encode()  # see position_generation
         self._partition_counts = partition_counts
         self._confirmed = None if confirmed_lsn is None else b"%016X" % confirmed_lsn
-        self._replaying, self._wary = replaying, wary
+        self._replaying, self._strict = replaying, strict
         self._rows, self._copies = Spill(Expected, _IDENTITY), Spill(Copy, _IDENTITY)
         self._undelivered = undelivered
         self._partitioner = PARTITIONERS[cluster.settings.partitioner]
@@ -339,7 +339,7 @@ class Comparison:
         if not partition.span.start or row.rank > partition.last_removable:
             return False
         lowest = partition.lowest.get(row.outbox)
-        if self._wary:
+        if self._strict:
             return lowest is not None and row.rank < lowest
         return (
             bool(row.flags & UNORDERED)

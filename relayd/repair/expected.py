@@ -109,8 +109,8 @@ class Expectation:
         # Rows that may have bypassed the WAL must not be taken for expired, however old they are.
         if doubted := partitions.doubted(self._outbox, table):
             known += f" + ({table.name}.tableoid IN ({', '.join(map(str, doubted))}))::int * {key_order.UNCONFIRMED}"
-        closely = bool(test or earlier or loss or self.decided or self._gate)
-        extras = [f"{table.name}.xmin"] * closely + [known, place_of(table)]
+        needs_xid = bool(test or earlier or loss or self.decided or self._gate)
+        extras = [f"{table.name}.xmin"] * needs_xid + [known, place_of(table)]
         next_xid = conn.one(f"SELECT {NEXT_XID}")[0]
 
         route, outbox, has_id, rank = self.plan.route, self.name, self.id_header, first_rank
@@ -139,7 +139,7 @@ class Expectation:
                 event_id = headers[0][1] if has_id or not topics[0] else None
                 for topic in topics:
                     mine = flags
-                    if closely:
+                    if needs_xid:
                         xid = next_xid - (next_xid - int(row[-3])) % 2**32
                         mine |= self._past(row, record, topic, xid, earlier, loss)
                     identity = hash((topic, key, event_id or digest))

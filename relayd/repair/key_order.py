@@ -159,14 +159,14 @@ class KeyHistory:
         ordered = iter(self._keep(filter(key, events), key))
         return self._keep(next(ordered) if key(event) else event for event in events)
 
-    def _judge_order(self, present: Run[KeyEvent], last_word: KeyEvent) -> Iterator[KeyEvent]:
+    def _judge_order(self, present: Run[KeyEvent], last_record: KeyEvent) -> Iterator[KeyEvent]:
         """From the newest back. Disorder counts until the events concerned have come again in order."""
         # A late repeat is allowed, unless it is the key's last word where that counts.
-        stale = last_word.last != _end(present).last and (self.ends_with_replay or self.around.compacted)
+        stale = last_record.last != _end(present).last and (self.ends_with_replay or self.around.compacted)
         firsts, lasts = None, None  # the earliest, among the events that should come later
         for event in reversed(present):
             assert event.first
-            misordered = stale and event.last == last_word.last
+            misordered = stale and event.last == last_record.last
             if event.position and event.last:
                 first, last = (event.first[0] == self.around.home, event.first), event.last
                 firsts, lasts = min(first, firsts or first), min(last, lasts or last)

@@ -113,7 +113,7 @@ class Reconciliation(ExitStack):
         cluster = Cluster(settings.kafka)
         cluster.require_reachable()
         losses = losses or {}
-        wary = any(loss.delivered_xid is None for loss in losses.values())
+        strict = any(loss.delivered_xid is None for loss in losses.values())
         undelivered = self.enter_context(Undelivered())
         self._comparison = comparison = Comparison(
             cluster,
@@ -122,7 +122,7 @@ class Reconciliation(ExitStack):
             undelivered,
             read_counts(self._conn, slot_state.slot),
             replaying=scope == "keys",
-            wary=wary,
+            strict=strict,
         )
         if slot:
             rows = undelivered.enter_context(

@@ -236,7 +236,7 @@ class _Run:
             log.info("making a slot, once any open transactions end")
             with (
                 closing(connect_for_reading(self._settings.postgres)) as reader,
-                slot_lock.cut(reader) as cut,
+                slot_lock.export_snapshot(reader) as snapshot,
                 self._reconcile(reader, catalog) as reconciliation,
             ):
                 if not agree(self._report):
@@ -247,12 +247,12 @@ class _Run:
                     self._report.request = reconciliation.submit("recover")
         if read_catalog(conn, self._settings).slot:
             conn.execute("SELECT pg_drop_replication_slot(%s)", [slot])
-        slot_lock.keep(cut)
-        slot_lock.drop(cut)
+        slot_lock.keep(snapshot)
+        slot_lock.drop(snapshot)
         if conn.info.server_version >= 170000:
             slot_lock.enable_failover()
         with conn.transaction():
-            self._start_afresh(catalog, made_publication, cut.lsn)
+            self._start_afresh(catalog, made_publication, snapshot.lsn)
             if not checkpoints.written_from(conn.instance):
                 self._leave_cursor_topic(checkpoints)
         self._report.recovered = True
@@ -340,13 +340,13 @@ class _Run:
             self._report.obstructed_keys += 1
             start = relayed
 
-        def behind_letters(row: Expected | None) -> bool:
+        def after_dead_letters(row: Expected | None) -> bool:
             """Dead letters are older than what the slot missed, but newer than what Kafka lost."""
             return bool(
                 row and (not key.waiting or not row.topic or row.flags & (_MAYBE_MISSED | key_order.BARRED))
             )
 
-        newest = (at >= relayed and behind_letters(event.row) for at, event in enumerate(events))
+        newest = (at >= relayed and after_dead_letters(event.row) for at, event in enumerate(events))
         reconciliation.plan(islice(events, start, None), islice(newest, start, None))
 
     def _note_strays(self, comparison: Comparison) -> None:

@@ -16,7 +16,7 @@ from relayd.settings.model import Settings
 from relayd.settings.outboxes import OutboxSettings
 from relayd.text import suggestion
 
-_SPELLED_AS_TYPED = type_oids.INTEGERS | {type_oids.TEXT, type_oids.VARCHAR, type_oids.UUID}
+_PLAIN_TYPES = type_oids.INTEGERS | {type_oids.TEXT, type_oids.VARCHAR, type_oids.UUID}
 
 
 @dataclass
@@ -124,5 +124,5 @@ def key_column(router: Router, table: Table) -> str | None:
 def _plain(table: Table, expressions: Sequence[Expression | None]) -> str | None:
     sources = {expression and unconverted(expression) for expression in expressions}
     source = sources.pop() if len(sources) == 1 else None
-    names = [column.name for column in table.columns if column.type_oid in _SPELLED_AS_TYPED]
+    names = [column.name for column in table.columns if column.type_oid in _PLAIN_TYPES]
     return quoted(source.name) if isinstance(source, Name) and source.name in names else None
