@@ -13,7 +13,7 @@ from relayd.errors import ConfigError
 
 _PAYLOAD_TYPES = {types[name].oid: name for name in ("jsonb", "json", "bytea", "text")}
 _PAYLOAD_TYPES[types["varchar"].oid] = "text"
-# As much as matters here of the table that set-up makes.
+# The columns that matter here, of the table that set-up creates.
 DEFAULT_COLUMNS = dict.fromkeys((*contract.COLUMNS, "headers"), 0) | {"payload": types["jsonb"].oid}
 _LONGEST_NAME = 63
 
@@ -61,7 +61,7 @@ _NO_HEADERS = """IF headers <> '{}' THEN
 
 
 def comment(slot: str) -> str:
-    """On each function. It is how `relayd teardown` knows the function for its own."""
+    """The comment on each function, by which `relayd teardown` recognises it."""
     return f"Made by relayd for slot {slot}"
 
 

@@ -40,7 +40,7 @@ def propose_config(settings: Settings, table_name: str | None) -> str:
         table = read_table(conn, table_name or _find_outbox(conn), where="--table")
         if table is None or table.kind not in ("r", "p"):
             close = nearest(table_name or "", {name for name, _ in conn.execute(_TABLES)})
-            advice = f"Did you mean '{close}'?" if close else "Spell it as SQL does."
+            advice = f"Did you mean '{close}'?" if close else "Write it as in SQL."
             raise ConfigError([f"--table: database {conn.info.dbname} has no table {table_name}. {advice}"])
         recorded = _recorded_name(conn, settings.postgres.slot, table)
         has_rows = not recorded and _has_rows(conn, table)
@@ -83,7 +83,7 @@ def _find_outbox(conn: Connection) -> str:
 
 
 def _has_rows(conn: Connection, table: Table) -> bool:
-    """True, too, if this role may not look."""
+    """Also true if this role may not read the table."""
     with suppress(psycopg.errors.InsufficientPrivilege):
         return conn.execute(f"SELECT FROM {table.name} LIMIT 1".encode()).rowcount > 0
     return True

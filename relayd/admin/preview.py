@@ -82,7 +82,7 @@ class Preview:
             self._add(name, preview_rows.as_written(objects, path))
 
     def place(self, partitions: int | None) -> None:
-        """Find each record's partition, and what its topic has against it."""
+        """Find each record's partition, and any rejection by its topic."""
         names = {destination.topic for event in self.events for destination in event.destinations}
         partitioner = PARTITIONERS[self.settings.kafka.partitioner]
         dispatcher = Dispatcher(PartitionQueues(_never_produce, partitioner), BlockedKeys(), 0)
@@ -152,7 +152,7 @@ class Preview:
                     return preview_rows.as_stored(conn, self._table(conn, name), objects, path)
             except (CommandError, Fault) as fault:
                 self.notes.append(str(fault))
-        self.notes.append("With no table to consult, values are shown as the file spells them.")
+        self.notes.append("With no table to consult, values are shown as they are in the file.")
         return None
 
     def _add(self, name: str, rows: Rows, *, check: bool = False) -> None:

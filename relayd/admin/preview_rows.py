@@ -58,7 +58,7 @@ def as_messages(objects: Sequence[bytes]) -> Rows:
 
 
 def as_written(objects: Sequence[bytes], path: Path) -> Rows:
-    """With no table to ask, a column has the type that its values have in the file."""
+    """With no table to consult, each column's type is inferred from its values in the file."""
     documents = list(map(_members, objects))
     starts: dict[str, set[bytes]] = {}
     for document in documents:
@@ -101,7 +101,7 @@ def as_stored(conn: Connection, table: Table, objects: Sequence[bytes], path: Pa
 
 
 def from_table(conn: Connection, ordered: Ordered, where: str | None, limit: int) -> Rows:
-    """The newest rows, oldest first, if there is a column to tell them by."""
+    """The newest rows, oldest first. Without an order column, any rows."""
     table, order_by = ordered
     order = f"ORDER BY {order_by} DESC" if order_by else ""
     source = f"{table.name} WHERE ({where or 'true'}\n) {order} LIMIT {limit}"

@@ -12,7 +12,7 @@ from relayd.text import squash
 
 class Recipe(NamedTuple):
     name: str
-    columns: str  # those that give the library away
+    columns: str  # those that identify the library
     unsent: str | None = None  # SQL for the rows that its own sender had yet to send
 
     def text(self) -> str:

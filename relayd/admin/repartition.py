@@ -80,7 +80,7 @@ def _switch(
         return obstacle()
 
     def still_sending() -> str | None:
-        """A relay that takes the slot from now on finds the request before it sends anything."""
+        """A relay that becomes leader from now on sees the request before it sends anything."""
         found = require_set_up(conn, slot).repartition
         drained = (found and found.drained) or read_server(conn, slot).leader_pid is None
         return None if drained else "the relay is still sending to the topic"

@@ -69,7 +69,7 @@ def define(settings: Settings, functions: Collection[str]) -> None:
 
 
 def trust_partitions(settings: Settings, names: Collection[str]) -> list[str]:
-    """Take the operator's word that these hold no rows that are still to be sent. Returns their full names."""
+    """Accept that these partitions have no rows left to send. Returns their full names."""
     slot = settings.postgres.slot
     with closing(connect(settings.postgres)) as conn, conn.transaction():
         if (found_format := require_set_up(conn, slot).format) < VERSION:

@@ -37,7 +37,7 @@ class Status(msgspec.Struct, kw_only=True):
     database: str
     delivery: str
     active: bool
-    relay: Relay | None  # the slot's holder, which may be setting up or sending from the table
+    relay: Relay | None  # the leader, which may be setting up or sending from the table
     confirmed_lsn: str | None = None
     lag_bytes: int | None = None
     retained_bytes: int | None = None

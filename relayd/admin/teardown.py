@@ -1,7 +1,7 @@
 """Removing the slot and what else relayd made for it. The outbox and the events' topics are never touched.
 
-The record is marked first and removed last, so a teardown that is interrupted keeps relays from starting, and can
-be run again. Only the slot itself must go: whatever else cannot be removed is reported, and holds nothing up.
+The slot state is marked first and removed last, so an interrupted teardown keeps relays from starting, and can
+be run again. Only the slot itself must go: anything else that cannot be removed is reported and skipped.
 """
 
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ class Step(NamedTuple):
 
 
 class Teardown:
-    """Making one finds out what there is to remove, and changes nothing."""
+    """The constructor finds out what there is to remove, and changes nothing."""
 
     def __init__(self, conn: Connection, settings: Settings, slot_state: SlotState) -> None:
         self.kept: list[str] = []  # on purpose
@@ -52,7 +52,7 @@ class Teardown:
         ]
 
     def seize(self) -> None:
-        """Become the slot's holder, until the connection ends."""
+        """Take the slot lock, until the connection ends."""
         name = self._slot_state.slot
         free = self._conn.one("SELECT pg_try_advisory_lock(%s, %s)", lock_key(name))[0]
         if not free or ((slot := read_slot(self._conn, name)) and slot.active_pid):
@@ -93,7 +93,7 @@ class Teardown:
     def run(self) -> list[str]:
         """Returns what was removed. Call after `seize`."""
         conn, name, removed = self._conn, self._slot_state.slot, []
-        with conn.transaction():  # a role that may not drop slots fails here, and leaves no mark
+        with conn.transaction():  # a role that may not drop slots fails here, and changes nothing
             open_gap(conn, name, "teardown", BEGUN)
             if read_slot(conn, name):
                 conn.execute("SELECT pg_drop_replication_slot(%s)", [name])
@@ -105,7 +105,7 @@ class Teardown:
             else:
                 removed.append(f"topic {self._topic}")
         with conn.transaction():
-            # As set-up of another slot does.
+            # Set-up of another slot takes the same lock.
             lock_schema(conn)
             conn.execute(
                 "UPDATE relayd.slots SET made_publication = true WHERE %s AND publication_oid = %s::oid",
@@ -126,7 +126,7 @@ class Teardown:
         return True
 
     def _find_cursor_topic(self) -> Cluster | None:
-        """The cluster, if the topic is there and is known to be this server's and no original's."""
+        """The cluster, if the cursor topic exists and belongs to this server, not to one that it was copied from."""
         kafka = self._settings.kafka
         if kafka.cursor_topic:
             self.kept.append(
@@ -212,7 +212,7 @@ def find(conn: Connection, settings: Settings) -> Teardown | None:
     if read_slot(conn, name):
         raise NeedsOperator(
             Reason.SLOT_UNKNOWN,
-            f"Slot {name} exists, but database {conn.info.dbname} has no record of it, so it may be another "
+            f"Slot {name} exists, but database {conn.info.dbname} has no state for it, so it may be another "
             f"program's. If you are sure that it is not: `SELECT pg_drop_replication_slot('{name}');`",
         )
     return None

@@ -1,4 +1,4 @@
-"""The rows that a backfill sends: those in the table, less those left out, less those that the stream will bring.
+"""The rows that a backfill sends: those in the table, except skipped ones and those that the stream will bring.
 
 The stream starts where the table joined, however much later the backfill runs. So it has every newer event,
 in commit order, even one whose row was deleted at once; and the backfill's rows are the same on each attempt.
@@ -24,7 +24,7 @@ from relayd.settings.model import Settings
 
 
 def start_streams(conn: Connection, slot_state: SlotState, lsn: int) -> SlotState:
-    """Commits from `lsn` on are the stream's to send, and earlier ones the backfill's."""
+    """The stream sends commits from `lsn` on, and the backfill sends earlier ones."""
     if not any(outbox.backfill for outbox in slot_state.outboxes):
         return slot_state
     query = "UPDATE relayd.outboxes SET start_lsn = %s WHERE slot = %s AND backfill AND start_lsn = '0/0'"

@@ -1,6 +1,6 @@
 """`relayd check`: everything that would stop the relay or put events at risk, found without changing anything.
 
-What is fatal is judged by the code that `relayd run` uses.
+Fatal problems are found by the same code that `relayd run` uses.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -48,7 +48,7 @@ def _resume(conn: Connection, settings: Settings, slot_state: SlotState, cluster
         identity = slot_lock.identify()
     try:
         checkpoints.require_original(identity)
-        # Behind a dead relay's open transaction, the newest checkpoint has to do. It is no earlier than the true one.
+        # If a dead relay left a transaction open, use the newest checkpoint. It is no earlier than the committed one.
         committed = not checkpoints.topic or has_no_open_transaction(cluster, checkpoints.address.topic)
         stored = checkpoints.current(settings.kafka.stall_timeout) if committed else checkpoints.newest
         resume.resume_point(conn, slot_state, identity, stored)

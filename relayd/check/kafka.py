@@ -204,7 +204,7 @@ class KafkaCheck:
             )
 
     def _cursor_topic(self) -> list[str]:
-        """The topic, if it exists."""
+        """A list with the cursor topic's name, or an empty one if it does not exist."""
         with self._findings.noting_faults():
             if cursor_topic.find_topic(self._cluster, self._address):
                 return [self._address.topic]

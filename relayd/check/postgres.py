@@ -93,7 +93,7 @@ def _may_see_tables(conn: Connection, settings: Settings, role: str, findings: F
 
 
 def _streaming(conn: Connection, settings: Settings, catalog: Catalog, role: str, findings: Findings) -> None:
-    """By trying it, since hosted services grant the right in ways of their own."""
+    """Try a replication connection, since hosted services grant the right in ways of their own."""
     (senders, used) = conn.one(
         "SELECT current_setting('max_wal_senders')::int, (SELECT count(*) FROM pg_stat_replication)"
     )

@@ -27,7 +27,7 @@ class Sample:
             for topic in route.topics:
                 if (name := constant(topic)) is not None:
                     self.largest[name.decode()] = 0
-                # A template that is all holes would claim every topic in the cluster.
+                # A template with no fixed text would match every topic in the cluster.
                 elif isinstance(topic, Text) and any(
                     isinstance(p, bytes) and p.strip(b"._-") for p in topic.parts
                 ):
@@ -52,7 +52,7 @@ class Sample:
             findings.warn(
                 "routes",
                 f"{causes.total()} of {len(rows)} rows sampled from {table.name} would be dead letters "
-                f"({', '.join(causes)}). Mend outboxes.{name}; this shows why:",
+                f"({', '.join(causes)}). Fix outboxes.{name}; this shows why:",
                 f"relayd preview --outbox {name}",
             )
 

@@ -1,4 +1,4 @@
-"""What about the Postgres server could cost the slot, the disk or events, though the relay runs."""
+"""Server settings and conditions that let the relay run, but put the slot, the disk or events at risk."""
 
 import ipaddress
 import re
@@ -162,7 +162,7 @@ def _failover(conn: Connection, name: str, catalog: Catalog, findings: Findings)
 
 
 def _transactions(conn: Connection, catalog: Catalog, findings: Findings) -> None:
-    """When another role's transaction began is hidden, but its effect on the slot is not."""
+    """Warn of long transactions. Another role's start time is hidden, so the slot's retained WAL stands in for it."""
     slot = catalog.slot
     pinned = slot and not slot.invalid and slot.confirmed_lsn - slot.restart_lsn > MUCH_WAL
     writers = conn.execute(

@@ -1,4 +1,4 @@
-"""Asking the active relay to retry or discard dead letters, and waiting for what came of it."""
+"""Asking the leader to retry or discard dead letters, and waiting for the outcome."""
 
 import time
 from collections.abc import Mapping
@@ -12,20 +12,20 @@ from relayd.postgres.catalog import read_server
 from relayd.postgres.connection import Connection
 from relayd.text import suggestion
 
-NO_RELAY = 6.0  # seconds; a halted relay takes the slot only now and then, to serve releases
+NO_RELAY = 6.0  # seconds; a halted relay takes the slot only now and then, to redrive
 NO_PROGRESS = 60.0
 
 
 def parse_changes(
     conn: Connection, slot: str, selection: Selection, assignments: list[str], nulls: list[str]
 ) -> dict[str, str | None]:
-    """Check COLUMN=VALUE pairs against the one event that they mend."""
+    """Validate COLUMN=VALUE pairs against the one event that they edit."""
     if not assignments and not nulls:
         return {}
     numbers = {entry.number for entry in queries.entries(conn, slot, selection, 1000)}
     if len(numbers) != 1:
         raise ConfigError(
-            [f"--set mends one event, and {len(numbers)} or more match. Name one by its id, or as '#NUMBER'."]
+            [f"--set edits one event, and {len(numbers)} or more match. Name one by its id, or as '#NUMBER'."]
         )
     if not all("=" in assignment for assignment in assignments):
         raise ConfigError(["--set needs COLUMN=VALUE."])
@@ -41,7 +41,7 @@ def parse_changes(
 
 
 def _as_streamed(conn: Connection, name: str, type_oid: int, value: str) -> str:
-    """The value as Postgres would have spelled it, had the row been inserted that way."""
+    """The value as Postgres would format it, had the row been inserted with it."""
     (type_name,) = conn.one("SELECT format_type(%s, -1)", [type_oid])
     try:
         return str(conn.one(f"SELECT concat(%s::{type_name.replace('%', '%%')})".encode(), [value])[0])

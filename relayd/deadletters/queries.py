@@ -1,4 +1,4 @@
-"""The dead-letter store, as everyone but the slot's holder uses it: looking, and asking for action."""
+"""Reading the dead-letter store, and asking the leader to act on it."""
 
 import getpass
 import socket
@@ -16,7 +16,7 @@ from relayd.postgres.connection import Connection
 from relayd.postgres.slot_peek import row_converter
 from relayd.settings.model import Settings
 
-# Later ones belong to a Kafka transaction that may yet abort.
+# Dead letters after `last_letter` belong to a Kafka transaction that may still abort.
 _VISIBLE = "slot = %(slot)s AND id <= (SELECT last_letter FROM relayd.slots WHERE slot = %(slot)s)"
 
 
@@ -42,14 +42,14 @@ def summarize(conn: Connection, slot: str) -> Summary:
 
 
 def any_due(conn: Connection, slot: str) -> bool:
-    """Whether an operator has asked for something, or a letter's time has come."""
+    """Whether an operator has requested an action, or a dead letter is due."""
     query = """SELECT EXISTS (SELECT FROM relayd.dead_letter_actions WHERE slot = %(slot)s AND outcome IS NULL)
                OR (SELECT min(due_ms) FROM relayd.dead_letters WHERE slot = %(slot)s) <= %(now)s"""
     return bool(conn.one(query, {"slot": slot, "now": int(time.time() * 1000)})[0])
 
 
 class Selection(NamedTuple):
-    """Letters that meet every condition given."""
+    """Dead letters that meet every condition given."""
 
     event_ids: Sequence[str] = ()
     key: str | None = None
@@ -60,7 +60,7 @@ class Selection(NamedTuple):
     def where(self, slot: str) -> tuple[str, dict[str, Any]]:
         conditions = {
             _VISIBLE: True,
-            # `#7` is a letter's own number, for an event that has no id or shares one.
+            # `#7` is a dead letter's number, for an event whose id is absent or not unique.
             "(event_id = ANY (%(ids)s) OR '#' || id = ANY (%(ids)s))": self.event_ids,
             "sha256(key) = sha256(%(key)s)": self.key is not None,
             "topic = %(topic)s": self.topic is not None,
@@ -127,7 +127,7 @@ class AuditEntry(NamedTuple):
     event_id: str | None
     topic: str
     verb: str
-    mended: list[str]  # the columns; their values may be payloads
+    mended: list[str]  # the edited columns, without their values, which may be payloads
     requested_by: str
     requested_from: str | None
     requested_at: datetime
@@ -147,7 +147,7 @@ def history(conn: Connection, slot: str, event_ids: Sequence[str]) -> list[Audit
 def request(
     conn: Connection, slot: str, selection: Selection, verb: str, changes: Mapping[str, str | None]
 ) -> list[int]:
-    """Ask the slot's holder to act on each selected letter. Returns the actions' ids."""
+    """Ask the leader to act on each selected dead letter. Returns the actions' ids."""
     where, params = selection.where(slot)
     try:
         user = getpass.getuser()
@@ -174,7 +174,7 @@ def outcomes(conn: Connection, ids: list[int]) -> dict[str | None, int]:
 def dead_letter_rows(
     conn: Connection, settings: Settings, tables: Mapping[str, Table]
 ) -> Iterator[tuple[str, list[str], Row]]:
-    """Each dead letter's outbox, the topics that it is done with, and its row in today's layout."""
+    """Each dead letter's outbox, the topics that it is done with, and its row with today's columns."""
     converters: dict[tuple[str, str], Callable[[Row], Row]] = {}
     for outbox, done, columns, row in conn.cursor(binary=True).stream(
         "SELECT outbox, done, layout, fields FROM relayd.dead_letters WHERE slot = %s AND outbox = ANY (%s)",
@@ -188,7 +188,7 @@ def dead_letter_rows(
 
 
 def decided_events(conn: Connection, slot: str) -> dict[str, dict[str | None, set[str]]]:
-    """By outbox and id, the dead letters that an operator gave up or mended, and for which topics ("" for all)."""
+    """By outbox and id, the dead letters that an operator discarded or edited, and for which topics ("" for all)."""
     decided: dict[str, dict[str | None, set[str]]] = {}
     for outbox, event_id, topic in conn.execute(
         """SELECT outbox, event_id, CASE WHEN changes = '{}' THEN topic ELSE '' END FROM relayd.dead_letter_actions

@@ -1,1 +1,1 @@
-"""Publishers, facts about topics, and reading topics back."""
+"""Everything that talks to Kafka: producers, topic metadata, and reading topics back."""

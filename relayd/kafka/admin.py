@@ -25,7 +25,7 @@ REPLICAS = 3
 LARGEST_REQUEST = 100_000_000  # just under what a broker reads by default
 TIMEOUT = 10.0
 _FRAMING = 128  # a batch's header and one record's, with room to spare
-_TIMESTAMP_MARGIN = 120_000  # milliseconds: facts age, and a record waits, before the broker judges it
+_TIMESTAMP_MARGIN = 120_000  # ms: metadata ages, and a record waits, before the broker checks it
 
 
 class Cluster:
@@ -57,7 +57,7 @@ class Cluster:
                 )
 
     def describe(self, names: Collection[str]) -> dict[str, TopicStatus]:
-        """What each topic takes, or why it takes nothing. An outage raises, and is never a verdict."""
+        """Each topic's limits, or its rejection. An outage raises, and is never a rejection."""
         if not names:
             return {}
         topics, configs = self.describe_topics(names), self._describe_configs(ResourceType.TOPIC, names)
@@ -116,12 +116,12 @@ class Cluster:
         }
 
     def broker_config(self) -> dict[str, str]:
-        """That of one broker. Empty if this principal may not see it."""
+        """One broker's config. Empty if this principal may not see it."""
         broker = str(self.admin.describe_cluster(request_timeout=TIMEOUT).result().nodes[0].id)
         try:
             return self.configs(ResourceType.BROKER, [broker])[broker]
         except KafkaException as failure:
-            if failure.args[0].code() < 0:  # the client's own: no broker answered
+            if failure.args[0].code() < 0:  # a client-side error: no broker answered
                 raise
             return {}
 
@@ -142,7 +142,7 @@ class Cluster:
         return statuses | self.await_topics([name for name in missing if name not in errors])
 
     def creates_topics(self) -> bool:
-        """relayd does so in place of a broker that would, since Kafka's own default is a single replica."""
+        """If the broker would auto-create them, relayd does it instead, since Kafka's default is one replica."""
         wanted = self.settings.create_topics
         return bool(wanted) or self.broker_config().get("auto.create.topics.enable") != "false"
 
@@ -190,7 +190,7 @@ class Cluster:
                     log.info("topic created", topic=topic.topic, replicas=topic.replication_factor)
             except KafkaException as failure:
                 error = failure.args[0]
-                if error.code() < 0:  # the client's own: no broker answered
+                if error.code() < 0:  # a client-side error: no broker answered
                     raise classify(error) from None
                 if error.code() != KafkaError.TOPIC_ALREADY_EXISTS:
                     errors[topic.topic] = error
@@ -206,7 +206,7 @@ class Cluster:
 
 
 def for_delivery(name: str, status: TopicStatus, delivery: str) -> TopicStatus:
-    """Only a transaction can fence a relay that was paused, whose late repeat compaction would keep for good."""
+    """Compacted topics need exactly-once: only a transaction fences a paused relay, whose late repeat would stay."""
     if isinstance(status, TopicInfo) and status.compacted and delivery != "exactly_once":
         return Rejection(
             Reason.COMPACTED_TOPIC,

@@ -15,7 +15,7 @@ _NOT_AUTHORIZED = KafkaError.CLUSTER_AUTHORIZATION_FAILED, KafkaError.TRANSACTIO
 
 
 class Diagnostics:
-    """Takes one client's logs and errors. Calls only time out, so the last error is what explains them."""
+    """Collects one client's logs and errors. A failed call only times out, so the last error explains it."""
 
     def __init__(self) -> None:
         self.last_error: KafkaError | None = None
@@ -23,7 +23,7 @@ class Diagnostics:
         self.all_down = False  # at some point, every known broker had failed
 
     def log(self, level: int, _format: str, facility: str, _client: str, message: str) -> None:
-        # One set of properties serves all clients, hence CONFWARN. FAIL comes again as an error.
+        # CONFWARN comes from sharing properties among all clients. FAIL is also reported as an error.
         if facility not in ("CONFWARN", "FAIL"):
             log.log(level, "librdkafka", facility=facility, detail=message)
 
@@ -77,7 +77,7 @@ def consumer_settings(settings: KafkaSettings, diagnostics: Diagnostics, group: 
 
 
 def classify(error: KafkaError) -> Fault:
-    """Credentials, certificates and cluster-wide rights need an operator. A fresh producer settles the rest."""
+    """Credentials, certificates and cluster-wide ACLs need an operator. A new producer fixes the rest."""
     code, text = error.code(), error.str()
     unauthenticated = code in (KafkaError._AUTHENTICATION, KafkaError.SASL_AUTHENTICATION_FAILED)
     if unauthenticated and "Disconnected" not in text:

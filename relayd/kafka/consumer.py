@@ -31,7 +31,7 @@ def offsets(
     answers = cluster.admin.list_offsets(wanted, isolation_level=level, request_timeout=TIMEOUT)
     found = {(place.topic, place.partition): answer.result().offset for place, answer in answers.items()}
     for (topic, partition), offset in found.items():
-        if offset < 0:  # not known, which must not pass for empty
+        if offset < 0:  # unknown, which must not be taken for empty
             raise Transient(
                 Reason.KAFKA, f"Partition {partition} of topic {topic} is changing leader. Try again."
             )
@@ -88,7 +88,7 @@ def _by_place(messages: list[Message]) -> Iterator[tuple[Any, list[Any]]]:
 
 
 def _records(messages: list[Any], place: PartitionId, end: int) -> tuple[list[Any], bool]:
-    """Those that are records before the end, and whether the end was reached."""
+    """The records before `end`, and whether `end` was reached."""
     records: list[Any] = []
     for message in messages:
         error = message.error()

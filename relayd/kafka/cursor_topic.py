@@ -1,4 +1,4 @@
-"""The topic that has the checkpoints: its name, the rights that it takes, and reading it back.
+"""The cursor topic, which has the checkpoints: its name, its ACLs, and reading it back.
 
 Without a transaction nothing fences a deposed relay, so its last checkpoint can arrive after its successor's. Each
 therefore carries its writer's epoch, and the highest epoch wins. The epoch is in the key too, or compaction would
@@ -40,7 +40,7 @@ class CursorAddress(NamedTuple):
 
 
 def find_topic(cluster: Cluster, address: CursorAddress) -> TopicInfo | None:
-    """None if it does not exist. Raises if it cannot serve."""
+    """None if it does not exist. Raises if it is unusable."""
     name = address.topic
     status = cluster.describe([name])[name]
     if isinstance(status, Rejection) and status.cause == Reason.MISSING_TOPIC:
@@ -119,9 +119,9 @@ def read_cursor(
 def _last_values(
     consumer: Consumer, address: CursorAddress, start: int, end: int, timeout: float
 ) -> list[bytes]:
-    """For each of the relay's keys. It reads all the way to `end`, since an open transaction hides what follows.
+    """The last value of each of the relay's keys. It must reach `end`, since an open transaction hides what follows.
 
-    It then reads on to the partition's own end, in case a new leader gave an old one.
+    It then reads on to the end of the partition, in case a new partition leader reported a stale `end`.
     """
     consumer.assign([TopicPartition(address.topic, 0, start)])
     values, deadline, stable = dict[bytes, bytes](), time.monotonic() + timeout, None

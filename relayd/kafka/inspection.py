@@ -26,7 +26,7 @@ class Health(NamedTuple):
 
 
 def reach(settings: KafkaSettings) -> Cluster:
-    """Gives up early if every broker has refused, and late if they are only slow."""
+    """Connect. Gives up early if every broker has refused, and waits longer if they are only slow."""
     cluster = Cluster(settings)
     try:
         cluster.require_reachable(0.3)
@@ -62,7 +62,7 @@ def has_no_open_transaction(cluster: Cluster, topic: str) -> bool:
 
 
 def transaction_error(settings: KafkaSettings, transactional_id: str) -> KafkaError | None:
-    """The id must be no relay's, or that relay is fenced."""
+    """Try to start a transactional producer. The id must not be a relay's, or that relay is fenced."""
     producer = Producer(
         client_settings(settings, Diagnostics())
         | {"transactional.id": transactional_id, "enable.sparse.connections": False}
@@ -84,7 +84,7 @@ def oldest_keys(settings: KafkaSettings, partitions: Mapping[str, int]) -> Itera
         "queued.max.messages.kbytes": 4096,
     }
     with closing(Consumer(config)) as consumer:
-        consumer.list_topics(timeout=TIMEOUT)  # likewise
+        consumer.list_topics(timeout=TIMEOUT)  # with no connection yet, it would wait half a second
         consumer.assign([TopicPartition(*place, OFFSET_BEGINNING) for place in unseen])
         deadline = time.monotonic() + LONGEST_WAIT
         while unseen and time.monotonic() < deadline:

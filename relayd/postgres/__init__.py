@@ -1,1 +1,1 @@
-"""The replication stream, the catalog, set-up and the dead-letter store."""
+"""The replication stream, the catalog, set-up and the slot state."""

@@ -41,7 +41,7 @@ class Leaf(msgspec.Struct, frozen=True, omit_defaults=True):
     attachment: str  # "OID:XMIN " of each pg_inherits row from the root down, so new each time it is attached
     filenode: int  # new after each rewrite
     toast: int
-    doubted: bool = False  # only in the record: it may hold rows that were never streamed
+    doubted: bool = False  # only in the slot state: it may hold rows that were never streamed
 
 
 class Table(NamedTuple):
@@ -69,7 +69,7 @@ class Server(NamedTuple):
 
 
 class Catalog(NamedTuple):
-    """Everything here was read after `server.flushed_lsn`, so it holds for the log up to there."""
+    """Read after `server.flushed_lsn` was, so it is valid for the WAL up to there."""
 
     server: Server
     slot: Slot | None
@@ -90,7 +90,7 @@ class Catalog(NamedTuple):
 
 
 def lock_key(slot: str) -> tuple[int, int]:
-    """The advisory lock whose holder may stream from the slot, and change what belongs to it."""
+    """The advisory lock of the slot's leader, which alone may stream from it and change its state."""
     return 0x72656C79, int.from_bytes(hashlib.sha256(slot.encode()).digest()[:4]) >> 1
 
 
@@ -204,7 +204,7 @@ def read_leaves(conn: Connection, table_oid: int) -> dict[int, Leaf]:
 
 
 def read_table(conn: Connection, table: str, publication: str = "", where: str = "table") -> Table | None:
-    """`table` is spelled as in SQL. No lock is taken on it, so a migration cannot make this wait."""
+    """`table` is written as in SQL. It is not locked, so a migration cannot block this."""
     try:
         row = conn.execute(_TABLE, {"table": table, "publication": publication}).fetchone()
     except (
@@ -213,7 +213,7 @@ def read_table(conn: Connection, table: str, publication: str = "", where: str =
         psycopg.errors.FeatureNotSupported,
     ) as error:
         raise ConfigError(
-            [f"{where}: {table!r} is not a table name ({describe(error)}). Spell it as SQL does."]
+            [f"{where}: {table!r} is not a table name ({describe(error)}). Write it as in SQL."]
         ) from None
     if row is None:
         return None

@@ -43,7 +43,7 @@ _SESSION = {
     "idle_session_timeout": "0",
 }
 
-# libpq gives no SQLSTATE for a refused connection. In another language these are retried, and logged each time.
+# libpq gives no SQLSTATE for a refused connection. Translated messages do not match, and are retried.
 _REFUSALS = {
     r"authentication failed|no password supplied": "Check the user in postgres.dsn, and postgres.password.",
     r"pg_hba\.conf": "Let this host, user and database in through pg_hba.conf.",
@@ -119,7 +119,7 @@ class Connection(psycopg.Connection[TupleRow]):
 
     @cached_property
     def instance(self) -> str:
-        """Names this database on this running server. No copy of the data has the same; nor has a restart."""
+        """Identifies this database on this running server. A copy or a restart has another value."""
         query = """SELECT extract(epoch FROM pg_postmaster_start_time()) || '/' || oid
                    FROM pg_database WHERE datname = current_database()"""
         return str(self.one(query)[0])
@@ -134,7 +134,7 @@ class Connection(psycopg.Connection[TupleRow]):
 def connect(
     settings: PostgresSettings, *, replication: bool = False, answer_timeout: float | None = None
 ) -> Connection:
-    """An autocommit connection to the primary. With `patience`, no statement is waited for longer than that."""
+    """An autocommit connection to the primary. `answer_timeout` limits the wait for each statement."""
     params: dict[str, Any] = conninfo_to_dict(settings.dsn.get_secret_value())
     for name, (variable, value) in _DEFAULTS.items():
         if variable not in os.environ:
@@ -183,7 +183,7 @@ def describe(error: psycopg.Error) -> str:
 
 
 def classify(error: psycopg.Error) -> Fault:
-    """Connection trouble, shutdowns, conflicts and busy objects pass by themselves. Nothing else does."""
+    """Connection errors, shutdowns, conflicts and busy objects are transient. The rest need an operator."""
     state = error.sqlstate
     if state is None or state.startswith(("08", "25", "40", "57", "53300", "55006", "55P03")):
         return Transient(Reason.POSTGRES, f"Postgres: {describe(error)}")

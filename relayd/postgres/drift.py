@@ -1,7 +1,7 @@
-"""Whether streaming would keep the promise, judged from the config, the record and the catalog.
+"""Drift checks: whether streaming could miss events, given the config, the slot state and the catalog.
 
-The same judgement is made before set-up, twice a second while streaming, and by `relayd check`. Identities
-are compared, not names: Postgres says nothing when a table stops being published.
+They run before set-up, twice a second while streaming, and in `relayd check`. They compare OIDs, not names,
+because Postgres reports nothing when a table stops being published.
 """
 
 import re
@@ -17,7 +17,7 @@ from relayd.postgres.connection import stream_name
 from relayd.postgres.schema import OutboxState, SlotState
 from relayd.settings.model import Settings
 
-# Column names that tell whether applications change a value after the insert. The first pattern wins.
+# Guesses from a column's name at whether applications update it. The first pattern wins.
 _NAMES_A_STATE = re.compile(
     "status|state|stage|phase|done|process|publish|sent|deliver|dispatch|complet|attempt|retr|updat|modif|archiv|delet"
 )
@@ -45,7 +45,7 @@ def faults(settings: Settings, slot_state: SlotState | None, catalog: Catalog) -
                 f"name, or it had an unlogged partition or an inheriting table.",
                 RECOVER,
             )
-    if slot_state:  # last, so that the commands which settle this fault can tell that there is no other
+    if slot_state:  # last, so that a command which fixes this fault can tell that there is no other
         yield from unstreamed_rows(slot_state, catalog)
 
 
@@ -78,7 +78,7 @@ def other_cluster(slot_state: SlotState, system_id: str | None) -> NeedsOperator
 
 
 def with_publication_gap(slot_state: SlotState, catalog: Catalog) -> list[str]:
-    """The outboxes whose rows are now missing the stream, for a cause that could be undone without a trace."""
+    """The outboxes whose rows bypass the stream now, for a cause that may later leave no trace."""
     return [
         outbox.name
         for outbox in slot_state.outboxes
@@ -146,7 +146,7 @@ def gaps(settings: Settings, slot_state: SlotState, catalog: Catalog) -> Iterato
             RECOVER,
         )
         return
-    # A change of owner also changes the row, and loses nothing.
+    # A change of owner also changes the row's xmin, but loses no events.
     altered = (
         publication.xmin != slot_state.publication_xmin and publication.owner == slot_state.publication_owner
     )
@@ -170,7 +170,7 @@ def _outbox_gaps(
         yield NeedsOperator(
             Reason.OUTBOX_MISSING,
             f"Outbox {outbox.name} ({outbox.source}) is recorded for this slot, but the config lacks it, and "
-            f"streaming would pass over its events. Put it back under `outboxes`, or give it up with {forget}.",
+            f"streaming would skip its events. Put it back under `outboxes`, or give it up with {forget}.",
         )
         return
     table, config = catalog.tables.get(name), settings.outboxes[name]
@@ -192,7 +192,7 @@ def _outbox_gaps(
 
 
 def match_outboxes(settings: Settings, slot_state: SlotState, catalog: Catalog) -> dict[str, str]:
-    """From each recorded outbox to its name in the config. One that was only renamed is still the same."""
+    """Maps each outbox in the slot state to its name in the config, following renames."""
     known = {outbox.name for outbox in slot_state.outboxes}
     by_source = {
         (table.oid if (table := catalog.tables.get(name)) else outbox.messages): name
@@ -210,7 +210,7 @@ def table_faults(settings: Settings, name: str, table: Table | None) -> Iterator
     if table is None:
         yield NeedsOperator(
             Reason.TABLE_MISSING,
-            f"outboxes.{name}.table: there is no table {settings.outboxes[name].table}. Spell it as SQL does "
+            f"outboxes.{name}.table: there is no table {settings.outboxes[name].table}. Write it as in SQL "
             "(mixed case needs quotes: 'public.\"OutboxMessages\"'), or make it with `relayd setup --create-table`.",
         )
         return
@@ -241,7 +241,7 @@ def table_faults(settings: Settings, name: str, table: Table | None) -> Iterator
 
 
 def _may_be_updated(column: Column) -> bool:
-    """Unless it is evidently the time of creation, or something that identifies the row or its owner."""
+    """True unless it is clearly a creation time, or identifies the row or its owner."""
     name = column.name.lower()
     if column.type_oid == type_oids.BOOL or _NAMES_A_STATE.search(name):
         return True
@@ -252,7 +252,7 @@ def _may_be_updated(column: Column) -> bool:
 
 
 def require_mappable(settings: Settings, catalog: Catalog) -> None:
-    """The faults in the config that only the real tables show."""
+    """Raises for config errors that show only against the real tables."""
     problems, seen, routers = [], dict[int, str](), settings.routers()
     for name, table in catalog.tables.items():
         if table is None:

@@ -14,14 +14,14 @@ WINDOW = 300.0  # seconds; some hosts switch to a new WAL segment every five min
 
 
 class Headroom:
-    """Follows the rate at which WAL is written. Until it has watched for long, it counts from the last checkpoint."""
+    """Tracks the WAL write rate. Until it has enough samples, it measures from Postgres's last checkpoint."""
 
     def __init__(self) -> None:
         self.wal_rate = 0.0  # bytes a second
         self._samples: deque[tuple[float, int]] = deque()
 
     def measure(self, conn: Connection, catalog: Catalog) -> float | None:
-        """Seconds, should the slot stop where it is. None if there is no slot, or no limit applies to it."""
+        """Seconds left if the slot stops advancing. None if there is no slot, or no limit applies."""
         self._follow(conn, catalog.server.flushed_lsn)
         if (slot := catalog.slot) is None:
             return None

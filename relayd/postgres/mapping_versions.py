@@ -1,6 +1,6 @@
-"""What the holder notes as it goes, so that a row can later be judged by the time it was written.
+"""Which mapping was in use when, and how far delivery has got, so that repair can tell what a row became.
 
-Time here is the transaction id, which every row has.
+Both are measured in transaction ids, since every row has one.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ _CONTENT = {"value", "null_value", "headers", "headers_from", "exclude_headers",
 
 
 def mapping_of(outbox: OutboxSettings, *, with_checks: bool = False) -> str:
-    """The settings that shape an outbox's records, as JSON. Only what was written: a null can differ from a default.
+    """The settings that shape an outbox's records, as JSON. Unset ones are left out: null is not the default.
 
     `with_checks` adds those that can make an event wait, but do not change its record.
     """
@@ -66,7 +66,7 @@ def _destinations(mapping: str) -> object:
 
 
 def destinations_differ(conn: Connection, slot: str, outboxes: Mapping[str, OutboxSettings]) -> bool:
-    """Whether these could send an event elsewhere than the routes that were last noted."""
+    """Whether these outboxes could send an event elsewhere than the last stored mappings do."""
     return any(
         _destinations(mapping) != _destinations(mapping_of(outboxes[name]))
         for name, mapping in _current(conn, slot).items()
@@ -75,7 +75,7 @@ def destinations_differ(conn: Connection, slot: str, outboxes: Mapping[str, Outb
 
 
 def note_routes(conn: Connection, slot: str, outboxes: Mapping[str, OutboxSettings]) -> None:
-    """Call once no more events are routed by the earlier ones."""
+    """Store the current mappings. Call once the earlier ones route no more events."""
     current = _current(conn, slot)
     for name, outbox in outboxes.items():
         if current.get(name) != (mapping := mapping_of(outbox)):
@@ -108,13 +108,13 @@ def note_delivered(conn: Connection, slot: str, epoch: int, xid: int) -> None:
 
 
 def note_publication_gaps(conn: Connection, slot: str, outboxes: list[str]) -> None:
-    """Rows of these outboxes are missing the stream, which the catalog may not show later."""
+    """Store that these outboxes' rows bypass the stream, since the catalog may not show it later."""
     query = "UPDATE relayd.outboxes SET membership = NULL WHERE name = ANY (%s) AND slot = %s"
     conn.execute(query, [outboxes, slot])
 
 
 def renumber(conn: Connection, slot: str) -> None:
-    """On another cluster, the transaction ids that were noted say nothing of the rows."""
+    """Reset the stored transaction ids, which mean nothing on another cluster."""
     conn.execute(
         f"UPDATE relayd.route_versions SET until_xid = {NEXT_XID} WHERE slot = %s AND until_xid IS NOT NULL",
         [slot],

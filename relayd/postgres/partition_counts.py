@@ -1,6 +1,6 @@
 """The number of partitions that each topic's keys are hashed over, and the request that changes it.
 
-`relayd repartition` files a request and keeps extending it. The slot's holder stops sending to the topic and says
+`relayd repartition` files a request and keeps extending it. The slot's leader stops sending to the topic and says
 when it is drained. The command then stores the new count and withdraws the request, in one transaction.
 """
 
@@ -12,7 +12,7 @@ from relayd.postgres.connection import Connection
 from relayd.postgres.schema import schema_state
 
 _LEASE = "to_jsonb(now() + interval '15 s')"
-# With a margin, so that the command gives up before the relay takes the request to have lapsed.
+# With a margin, so that the command gives up before the relay sees the request as expired.
 _STILL_OPEN = (
     "repartition ->> 'id' = %(id)s AND (repartition ->> 'until')::timestamptz > now() + interval '3 s'"
 )
@@ -61,7 +61,7 @@ def _update(conn: Connection, slot: str, request_id: str, value: str) -> bool:
 
 
 def extend(conn: Connection, slot: str, request_id: str) -> bool:
-    """False if the request has lapsed."""
+    """False if the request has expired."""
     return _update(conn, slot, request_id, f"repartition || jsonb_build_object('until', {_LEASE})")
 
 
@@ -70,5 +70,5 @@ def report_drained(conn: Connection, slot: str, request_id: str) -> None:
 
 
 def withdraw(conn: Connection, slot: str, request_id: str) -> bool:
-    """False if the request had lapsed."""
+    """False if the request had expired."""
     return _update(conn, slot, request_id, "NULL")

@@ -1,8 +1,8 @@
 """Finding rows that entered an outbox without passing through the WAL.
 
 There are two ways: attaching a table that has rows, and loading a partition while it is unlogged. Each changes the
-partition's `Leaf`. The relay confirms nothing while a leaf differs from its record, so the slot is still before
-the change when it is reviewed here. A changed leaf is accepted if any of these holds:
+partition's `Leaf`. The relay confirms nothing while a leaf differs from the slot state, so the slot is still
+before the change when it is reviewed here. A changed leaf is accepted if any of these holds:
 
 - It was created as a partition, and has not been rewritten.
 - It was only rewritten, by something that cannot add rows: VACUUM FULL, CLUSTER, TRUNCATE or pg_repack.
@@ -59,7 +59,7 @@ def changed(outbox: OutboxState, table: Table) -> dict[int, Leaf]:
 
 
 def doubted(outbox: OutboxState, table: Table) -> dict[int, Leaf]:
-    """Those that are still attached. In another cluster, only the names are the same."""
+    """The doubted leaves that are still attached. On another cluster, they are matched by name."""
     recorded = {oid: leaf.name for oid, leaf in outbox.leaves.items() if leaf.doubted}
     if table.oid == outbox.table_oid:
         return {oid: table.leaves[oid] for oid in recorded.keys() & table.leaves.keys()}
@@ -76,7 +76,7 @@ def to_review(slot_state: SlotState | None, catalog: Catalog) -> list[tuple[Outb
 
 
 def suspects(conn: Connection, outbox: OutboxState, table: Table) -> dict[int, Leaf]:
-    """The changed leaves that only their rows can clear. This writes nothing."""
+    """The changed leaves whose rows must be checked against the slot. This writes nothing."""
     reviewed = {step for leaf in outbox.leaves.values() for step in leaf.attachment.split()}
 
     def created_as_partition(step: str) -> bool:
@@ -92,14 +92,14 @@ def suspects(conn: Connection, outbox: OutboxState, table: Table) -> dict[int, L
     return {
         oid: leaf
         for oid, leaf in changed(outbox, table).items()
-        # The size needs no rights, and cannot overlook a row that is yet to commit.
+        # Checking the size needs no privileges, and counts uncommitted rows too.
         if not is_clear(oid, leaf, outbox.leaves.get(oid))
         and conn.one("SELECT pg_relation_size(%s::oid)", [oid])[0]
     }
 
 
 def _rewritten_by_alter_table(conn: Connection, table: Table, oid: int, before: Leaf, leaf: Leaf) -> bool:
-    """SET LOGGED is such a rewrite. Afterwards, nothing tells it from another, such as a change of a column's type."""
+    """SET LOGGED is such a rewrite, and afterwards looks like any other, such as a column type change."""
     if leaf.filenode == before.filenode:
         return False
     if leaf.toast:  # VACUUM FULL, CLUSTER and TRUNCATE keep the TOAST table
@@ -113,7 +113,7 @@ def _rewritten_by_alter_table(conn: Connection, table: Table, oid: int, before: 
 
 
 def _in_leaf(conn: Connection, oid: int) -> str:
-    """A condition on the root, since the role may have no rights on the partition. The bounds spare the others."""
+    """Selects a leaf's rows through the root, as the role may lack rights on the leaf. The bounds prune the rest."""
     (bounds,) = conn.one("SELECT pg_get_partition_constraintdef(%s::oid)", [oid])
     return f"tableoid = {oid} AND {bounds or 'true'}"
 
@@ -138,7 +138,7 @@ def _not_in_slot(
 
 
 def review(conn: Connection, settings: Settings, slot_state: SlotState, catalog: Catalog) -> None:
-    """Record each changed leaf, as accepted or as doubted. Only the slot's holder may."""
+    """Store each changed leaf as accepted or doubted. Only the leader may call this."""
     for outbox, table in to_review(slot_state, catalog):
         unclear = set(suspects(conn, outbox, table))
         with suppress(psycopg.errors.InsufficientPrivilege):

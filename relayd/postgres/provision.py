@@ -1,9 +1,9 @@
-"""Set-up: the publication, the slot and the record of both. Only the slot's holder runs it.
+"""Set-up: the publication, the slot and the slot state. Only the leader runs it.
 
-The order makes it safe to stop anywhere. The publication is committed before the slot exists, since the stream
-reads it as of each row. Rows are judged in the snapshot of a temporary slot, so a refusal leaves no slot behind.
-The verdict is recorded, the temporary slot is copied to the real one, and only then is the record marked ready:
-from that moment a missing slot is a lost one.
+The order makes it safe to stop anywhere. The publication is committed before the slot exists, since decoding
+reads it as of each row. Existing rows are checked in a temporary slot's snapshot, so a failed check leaves no
+slot behind. The slot state is stored, the temporary slot is copied to the real one, and only then is the state
+marked ready: from that moment a missing slot is a lost one.
 """
 
 import secrets
@@ -47,7 +47,7 @@ def provision(conn: Connection, slot_lock: SlotLock, settings: Settings, *, adop
     slot = settings.postgres.slot
     slot_state, catalog = read_slot_state(conn, slot), read_catalog(conn, settings)
     if slot_state and not slot_state.ready and catalog.slot is None:
-        conn.execute("DELETE FROM relayd.slots WHERE slot = %s", [slot])  # its verdicts were for another cut
+        conn.execute("DELETE FROM relayd.slots WHERE slot = %s", [slot])  # it was made for another snapshot
         made_publication, slot_state = slot_state.made_publication, None
     else:
         made_publication = catalog.publication is None
@@ -83,7 +83,7 @@ def require_valid_adoption(settings: Settings, catalog: Catalog, adopt: bool) ->
     if catalog.slot and not adopt:
         raise NeedsOperator(
             Reason.SLOT_UNKNOWN,
-            f"Slot {slot} exists, but relayd has no record of it, so it may be another program's. To take it "
+            f"Slot {slot} exists, but relayd has no state for it, so it may be another program's. To take it "
             "over, stop that program and run `relayd setup --adopt`. Otherwise set postgres.slot to another name.",
         )
     if adopt and not (catalog.slot and catalog.publication):
@@ -124,7 +124,7 @@ def _join(
         catalog = read_catalog(conn, settings)
         adopting = slot_state is None and catalog.slot is not None
         check_backfills(conn, settings, catalog, joining)
-        if not adopting:  # spare the database any change if the answer is plain already
+        if not adopting:  # fail before changing anything, where the answer is already clear
             check_existing_rows(conn, settings, catalog, joining, quick=True)
         run_or_explain(conn, needs_of(conn, settings, catalog).statements)
         migrations.migrate(conn)
@@ -225,7 +225,7 @@ def check_existing_rows(
                     continue
             found = "already has rows"
         except psycopg.errors.InsufficientPrivilege as error:
-            if quick:  # the SQL for the DBA may yet grant it
+            if quick:  # the SQL for the DBA may still grant it
                 continue
             found = f"may already have rows; relayd cannot look ({describe(error)})"
         raise NeedsOperator(
@@ -238,7 +238,7 @@ def check_existing_rows(
 
 @dataclass
 class Needs:
-    """The statements that set-up still needs and that take more rights than streaming does, by the right."""
+    """The statements that set-up still has to run, grouped by the privilege that they need."""
 
     tables: list[str] = field(default_factory=list)  # CREATE in the table's schema
     objects: list[str] = field(default_factory=list)  # CREATE in the database
@@ -329,7 +329,7 @@ def forget(conn: Connection, settings: Settings, names: Collection[str]) -> None
                     "them through `relayd dead-letters`; then forget it."
                 )
             conn.execute("DELETE FROM relayd.outboxes WHERE slot = %s AND name = %s", where)
-            # Only from a publication of relayd's own: another may have other readers.
+            # Only from a publication that relayd made: another may have other subscribers.
             member = conn.execute(
                 """SELECT format('ALTER PUBLICATION %%I DROP TABLE %%s', pubname, prrelid::regclass)
                    FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid

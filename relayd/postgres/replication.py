@@ -18,7 +18,7 @@ from relayd.postgres.slot_lock import SlotLock
 
 log = structlog.get_logger()
 
-_READS_ON = 32 << 10  # with more bytes than this, libpq reads on until the socket is empty or its buffer full
+_READS_ON = 32 << 10  # above this, libpq keeps reading until the socket is empty or its buffer full
 
 
 class Stream:
@@ -48,9 +48,9 @@ class Stream:
             raise _ended(result)
 
     def read(self, limit: int) -> tuple[list[bytes], int]:
-        """Frames that have arrived, up to about `limit` bytes, and their size. Less ends a gulp.
+        """Frames that have arrived, up to about `limit` bytes, and their size. A smaller size ends a read burst.
 
-        A gulp stays in libpq's buffer until it is asked for: a few frames at a time fit the processor's cache.
+        The rest of a burst stays in libpq's buffer, so that the frames in hand fit the processor's cache.
         """
         frames: list[bytes] = []
         get_copy_data, append, total, refills = self._pgconn.get_copy_data, frames.append, 0, 0
@@ -78,10 +78,10 @@ class Stream:
         return frames, total
 
     def _refill(self, empty_refills: int) -> bool:
-        """False if the gulp is over. libpq's buffer has no bound of its own: call only when it has no whole frame."""
+        """False if the read burst is over. libpq's buffer is unbounded, so call only when it has no whole frame."""
         taken, self._taken = self._taken, 0
         self._largest = max(self._largest, taken)
-        # Twice, because TLS can hold the rest of a record that the socket no longer shows.
+        # Try twice, because TLS can buffer data that polling the socket does not show.
         if taken > _READS_ON or (empty_refills >= 2 and not self._readable.poll(0)):
             return False
         self._consume()
@@ -125,7 +125,7 @@ class Stream:
         # Postgres 18 only warns of a publication that did not exist at this point in the log, and skips the rows.
         if notice.sqlstate == "55000" and notice.source_file != "slot.c":
             self._warning = notice.message_primary
-        elif notice.source_file == "slot.c":  # one in synchronized_standby_slots is away
+        elif notice.source_file == "slot.c":  # a standby in synchronized_standby_slots is down
             log.warning(
                 "the stream is waiting for a standby", detail=notice.message_primary, fix=notice.message_hint
             )
@@ -138,6 +138,6 @@ def _ended(result: pq.abc.PGresult | None) -> Exception:
     if error.diag.source_function == "get_publication_oid":  # the message may be in any language
         return NeedsOperator(Reason.PUBLICATION_CHANGED, f"Postgres: {error.diag.message_primary}.", RECOVER)
     if isinstance(error, psycopg.errors.UndefinedObject | psycopg.errors.ObjectNotInPrerequisiteState):
-        # The slot went, or was invalidated, since the catalog was read. The next reading names the fault.
+        # The slot was dropped or invalidated since the catalog was read. The next drift check reports it.
         return Transient(Reason.POSTGRES, f"Postgres: {error.diag.message_primary}")
     return error

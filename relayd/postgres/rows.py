@@ -16,7 +16,7 @@ from relayd.settings.model import PostgresSettings
 from relayd.settings.outboxes import OutboxSettings
 from relayd.text import suggestion
 
-# On the column `seq` of the table that set-up makes. Unlike a record, it is there when a DBA made the table.
+# The comment on `seq` in the table that set-up makes. Unlike slot state, it is there if a DBA ran the SQL.
 ORDER_COMMENT = "relayd: the order of insertion"
 
 _PAGE_BYTES = 4 << 20
@@ -60,7 +60,7 @@ def pages(
 
 
 def lock(conn: Connection, table: Table) -> None:
-    """Keep the table as the transaction's snapshot has it. One rewritten since then would seem to be empty."""
+    """Lock out rewrites, and raise if there was one since the snapshot: the table would look empty."""
     conn.execute(f"LOCK TABLE {table.name} IN ACCESS SHARE MODE".encode())
     query = "SELECT FROM pg_class WHERE oid = ANY (%s::oid[]) AND relfilenode <> pg_relation_filenode(oid)"
     if conn.execute(query, [[table.oid, *table.descendants]]).rowcount:
@@ -76,7 +76,7 @@ def literal(value: object) -> str:
 
 
 def condition(conn: Connection, table: Table, text: str, origin: str) -> str:
-    """An operator's own SQL, once it is known to be one condition on this table."""
+    """Validate an operator's SQL as one condition on this table, and return it in parentheses."""
     wrapped = f"({text.strip().rstrip(';')}\n)"
     try:
         with conn.transaction():
@@ -98,7 +98,7 @@ def require_column(table: Table, name: str, origin: str) -> str:
 
 
 class Ordered(NamedTuple):
-    """An outbox's table, and the column that stands in for the order of commits, which no table records."""
+    """An outbox table, and the column that approximates commit order, which no table stores."""
 
     table: Table
     column: str | None  # quoted

@@ -35,7 +35,7 @@ class Halt(msgspec.Struct, frozen=True):
 
 
 class Repartition(msgspec.Struct, frozen=True):
-    """A request to send nothing to a topic for now. It lapses unless the command keeps extending it."""
+    """A request to send nothing to a topic for now. It expires unless the command keeps extending it."""
 
     id: str
     topic: str
@@ -78,7 +78,7 @@ class SlotState(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def has_checkpoint(self) -> bool:
-        """Whether Kafka must have one. In format 1, only exactly-once wrote them, and with no epoch."""
+        """Whether Kafka must have a checkpoint. In format 1, only exactly-once wrote one, with no epoch."""
         return self.cursor_epoch > 0 or self.delivery == "exactly_once"
 
     @property
@@ -100,7 +100,7 @@ class SchemaState(NamedTuple):
 
 
 def lock_schema(conn: Connection) -> None:
-    """Until the transaction ends. Other slots share the schema, and may be making or removing it."""
+    """Lock until the transaction ends. Other slots share the schema, and may be creating or dropping it."""
     conn.execute("SELECT pg_advisory_xact_lock(x'72656c617964'::bigint)")
 
 
@@ -136,7 +136,7 @@ def require_set_up(conn: Connection, slot: str) -> SlotState:
     if (slot_state := read_slot_state(conn, slot)) is None:
         raise NeedsOperator(
             Reason.NOT_SET_UP,
-            f"Database {conn.info.dbname} has no record of slot {slot}. Check postgres.dsn and postgres.slot, "
+            f"Database {conn.info.dbname} has no state for slot {slot}. Check postgres.dsn and postgres.slot, "
             "or run `relayd setup`.",
         )
     return slot_state
@@ -181,7 +181,7 @@ def _assignments(values: Mapping[str, Any]) -> str:
 
 
 def newest_letter(conn: Connection, slot: str) -> int:
-    """The id of the newest letter that was ever written, provisional or not."""
+    """The id of the newest dead letter ever written, even if its Kafka transaction has not committed."""
     query = """SELECT greatest(last_letter, (SELECT max(id) FROM relayd.dead_letters WHERE slot = s.slot))
                FROM relayd.slots s WHERE slot = %s"""
     return int(conn.one(query, [slot])[0])

@@ -1,7 +1,7 @@
 """The rows that were in a table when it joined, and that `existing_rows` left out.
 
-They are remembered by an 8-byte digest of their primary key, which outlasts updates, rewrites and restores.
-So no later command takes them for lost, and a backfill's choice of rows is made once.
+Each is stored as an 8-byte hash of its primary key, which survives updates, rewrites and restores. So no later
+command reports them as lost, and a backfill's filter is evaluated only once.
 """
 
 from collections.abc import Sequence

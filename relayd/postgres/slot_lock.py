@@ -1,4 +1,4 @@
-"""The replication connection, before it streams: holding the slot, and making it."""
+"""The replication connection before it streams: locking the slot, and creating it."""
 
 import secrets
 import threading
@@ -35,7 +35,7 @@ class SlotLock:
     """The right to stream from a slot and to change what belongs to it.
 
     It is an advisory lock on the replication connection, so it ends exactly when the stream does, and it can
-    be had before the slot exists.
+    be taken before the slot exists.
     """
 
     def __init__(self, settings: PostgresSettings) -> None:
@@ -43,10 +43,10 @@ class SlotLock:
         self.conn = connect(settings, replication=True, answer_timeout=settings.sender_timeout)
         self.pid: int = self.conn.one("SELECT pg_backend_pid()")[0]
         timeout = f"{settings.sender_timeout * 1000:.0f}"
-        # A holder that froze or vanished loses the lock in the same time, whether or not it was streaming.
+        # A leader that froze or vanished loses the lock in the same time, whether or not it was streaming.
         timeouts = ("wal_sender_timeout", "idle_session_timeout", "idle_in_transaction_session_timeout")
         self.conn.configure(dict.fromkeys(timeouts, timeout))
-        self._busy = threading.Lock()  # held where another command on the connection would do harm
+        self._busy = threading.Lock()  # keeps the keep-alive query off the connection
         self._handed_over = threading.Event()
         threading.Thread(target=self._keep_alive, name="slot lock", daemon=True).start()
 
@@ -79,17 +79,17 @@ class SlotLock:
         )
 
     def _command(self, command: str) -> list[str]:
-        """The text of a replication command's one row; the types that it claims differ between versions."""
+        """A replication command's one row, as text, since the column types differ between versions."""
         result = self.conn.execute(command.encode()).pgresult
         assert result is not None
         return [(result.get_value(0, at) or b"").decode(errors="replace") for at in range(result.nfields)]
 
     @contextmanager
     def export_snapshot(self, reader: Connection) -> Iterator[ExportedSnapshot]:
-        """Inside the block, `reader` sees the database as of the cut. Waits for transactions that are writing."""
+        """Inside the block, `reader` uses a new temporary slot's snapshot. Waits for writing transactions."""
         name = f"relayd_cut_{secrets.token_hex(8)}"
         with ExitStack() as block:
-            with self._busy:  # the next command ends the export
+            with self._busy:  # any further command would invalidate the snapshot
                 answer_timeout, self.conn.answer_timeout = self.conn.answer_timeout, None
                 _, lsn, snapshot_id, _ = self._command(
                     f"CREATE_REPLICATION_SLOT {name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"
@@ -101,7 +101,7 @@ class SlotLock:
             yield ExportedSnapshot(name, parse_lsn(lsn))
 
     def keep(self, snapshot: ExportedSnapshot) -> None:
-        """Make the relay's slot, at the cut."""
+        """Create the relay's slot at the snapshot's position."""
         self.conn.execute(
             "SELECT pg_copy_logical_replication_slot(%s, %s, false)", [snapshot.slot, self.settings.slot]
         )

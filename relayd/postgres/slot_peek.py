@@ -1,4 +1,4 @@
-"""Looking at what is still in the slot, without disturbing the slot's holder."""
+"""Reading what is still in the slot, without advancing it."""
 
 import secrets
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -49,7 +49,7 @@ def has_events(conn: Connection, slot_state: SlotState) -> bool:
 
 
 def past_every_commit(conn: Connection, slot: str) -> int:
-    """A flushed position past every commit so far. One made with synchronous_commit off may need flushing first."""
+    """A flushed LSN past every commit so far. Asynchronous commits may have to be flushed first."""
     now = "SELECT (l - '0/0')::bigint, l < pg_current_wal_insert_lsn() FROM pg_current_wal_flush_lsn() l"
     if conn.one(now)[1]:
         with conn.transaction():
@@ -67,10 +67,10 @@ def unconfirmed_rows(
     *,
     moved_too: bool = False,
 ) -> Iterator[Iterator[tuple[str, Row]]]:
-    """The outbox and row, in today's layout, of each insert that the slot has now and that commits before `until_lsn`.
+    """The outbox and row, with today's columns, of each insert in the slot that commits before `until_lsn`.
 
     Rows that `new_rows` shows to have been moved by an UPDATE are left out, unless `moved_too`.
-    The log is decoded only if they are asked for, and is held until the block ends.
+    This reads a copy of the slot, which retains WAL until the block ends. Nothing is decoded until iterated.
     """
     copy = f"relayd_peek_{secrets.token_hex(8)}"
     with closing(connect_for_reading(settings.postgres)) as conn:
@@ -80,7 +80,7 @@ def unconfirmed_rows(
             is_new = {name: routers[name].plan(table.columns).is_new for name, table in tables.items()}
             yield (each for each in rows if moved_too or is_new[each[0]](each[1]))
         if not conn.closed:
-            # Now, and not when the backend has left.
+            # Drop it now: the backend exits some time after the connection closes.
             conn.execute("SELECT pg_drop_replication_slot(%s)", [copy])
 
 

@@ -1,7 +1,7 @@
 """Comparing what is expected with what the topics hold, in bounded memory and linear time.
 
-Both sides are reduced to hashes and joined by event, a bucket at a time. That settles nearly every event. Only
-keys with anything unusual are then gathered and judged in order.
+Both sides are reduced to hashes and joined by event, a bucket at a time. That accounts for nearly every event.
+Only suspect keys, those with anything unusual, are then gathered and have their order checked.
 """
 
 import time
@@ -59,10 +59,10 @@ class _Partition:
     read: int = 0
     highest: bytes = b""  # position
     early_until: int = 0  # offset
-    absent: "array[int]" = field(default_factory=lambda: array("q"))  # ranks
+    absent: "array[int]" = field(default_factory=lambda: array("q"))  # the ranks of the rows that it lacks
     early: dict[str, int] = field(default_factory=dict)  # by outbox, the highest rank at the start
     lowest: dict[str, int] = field(default_factory=dict)  # by outbox, the lowest rank anywhere
-    last_removable: float = float("inf")  # rank
+    last_removable: float = float("inf")  # the highest rank that retention can have deleted
 
 
 class Comparison:
@@ -79,14 +79,14 @@ class Comparison:
         replaying: bool = False,
         strict: bool = False,
     ) -> None:
-        """`confirmed_lsn` is the slot's from before the snapshot, if it has one.
+        """`confirmed_lsn` is the slot's position before the snapshot, if there is a slot.
 
-        When `replaying`, every chosen row's key is judged. If `wary`, expiry must be beyond doubt.
+        When `replaying`, every chosen row's key is checked. If `strict`, a row counts as expired only when certain.
         """
-        self.counts = Counter[str]()  # of chosen rows and topics, by verdict; without those in `histories`
+        self.counts = Counter[str]()  # chosen events by verdict, except those in `histories`
         self.strays = Counter[str]()  # by topic: records of this slot that no row accounts for
         self.decided = set[bytes]()  # ids of events that an operator may have sent to another topic or key
-        self._edited: set[int] = set()  # their copies
+        self._edited: set[int] = set()  # the identities of their records
         self.info: dict[str, TopicInfo] = {}
         self._hashed_over: dict[str, int] = {}  # by topic, a number of partitions
         self.partitions: dict[PartitionId, _Partition] = {}
@@ -131,7 +131,7 @@ class Comparison:
             self._suspects[each & _SUSPECT_MASK] = 1
 
     def read_topics(self) -> None:
-        """For a replay of a few keys, this leaves `unread` the partitions that have none of their recent events."""
+        """A replay of a few keys skips the partitions that have none of their recent events: see `unread`."""
         for name, verdict in self._cluster.describe(self.outboxes).items():
             if isinstance(verdict, TopicInfo):
                 self.info[name] = verdict
@@ -156,7 +156,7 @@ class Comparison:
         self.unread = set()
 
     def _recent_homes(self, topic: str, key: bytes | None, partition: int) -> Iterable[int]:
-        """Wherever a key can have gone since it first went where it goes today. Partitions are only ever added."""
+        """Each partition that the key can have had since it first hashed to its current one, as the topic grew."""
         count = self._hashed_over.get(topic, 0)
         if key is None or partition >= 0 or not count:
             return range(self.info[topic].partitions if count else 0)
@@ -170,12 +170,12 @@ class Comparison:
             self._take(page)
             done += len(page)
             self._progress("reading topics", records=done, of=total)
-        # Retention may have caught up meanwhile.
+        # Retention may have deleted records meanwhile.
         for place, start in self._offsets(end=False).items():
             self.partitions[place].span = range(start, self.partitions[place].span.stop)
 
     def _take(self, messages: list[Any]) -> None:
-        """They are of one partition."""
+        """Hash and store a page of records from one partition."""
         topic, number = messages[0].topic(), messages[0].partition()
         partition = self.partitions[topic, number]
         if partition.read < _SKEW:
@@ -222,7 +222,7 @@ class Comparison:
             self._suspect(unusual)
 
     def histories(self) -> Iterator[KeyHistory]:
-        """Every key that the join could not settle. `counts` is complete once this is exhausted."""
+        """Every suspect key's history. `counts` is complete once this is exhausted."""
         self.counts.clear()
         self.strays.clear()
         truncated = any(partition.span.start for partition in self.partitions.values())
@@ -289,7 +289,7 @@ class Comparison:
             partition.early[outbox] = rank
 
     def _gather(self, events: Iterable[KeyEvent], waiting: Reasons) -> Iterator[KeyEvent]:
-        """The suspect keys' events. The others are counted again."""
+        """Yield the suspect keys' events, and only count the others."""
         suspects, counts = self._suspects, self.counts
         for event in events:
             row = event.row
@@ -319,7 +319,7 @@ class Comparison:
         places = [home] if home else every()
 
         def expired(absent: Expected) -> bool:
-            # Older than all that its partition has ever had, it may be from before partitions were added.
+            # A row older than all of its untruncated partition may date from before partitions were added.
             moved = home and not home.span.start and absent.rank < home.lowest.get(absent.outbox, 0)
             return any(self._expired(absent, partition) for partition in (every() if moved else places))
 
@@ -335,7 +335,7 @@ class Comparison:
         )
 
     def _expired(self, row: Expected, partition: _Partition) -> bool:
-        """No more rows can have expired than offsets are gone, and none that is newer than what is left."""
+        """Retention deletes oldest first, and cannot have deleted more rows than there are offsets gone."""
         if not partition.span.start or row.rank > partition.last_removable:
             return False
         lowest = partition.lowest.get(row.outbox)
@@ -351,7 +351,7 @@ class Comparison:
 def _limit_removals(partition: _Partition) -> None:
     ranks, gone = partition.absent, partition.span.start
     partition.last_removable = float("inf")
-    if len(ranks) > gone:  # the rank of the last that can be gone, without sorting them
+    if len(ranks) > gone:  # find the `gone`-th lowest rank without sorting
         candidates = range(max(ranks) + 1)
         partition.last_removable = bisect_left(candidates, gone, key=lambda at: sum(map(at.__ge__, ranks)))
     del ranks[:]

@@ -30,7 +30,7 @@ class Loss(NamedTuple):
     """What is known of a slot that is gone."""
 
     delivered_xid: int | None  # None if the rows' transaction ids are from another cluster
-    missed_last: bool  # a row with a recent transaction id, if missed, is newer than all that was relayed
+    missed_last: bool  # any missed row with a recent transaction id is newer than all that was relayed
 
 
 class _Earlier(NamedTuple):
@@ -42,11 +42,11 @@ class Expectation:
     def __init__(
         self, conn: Connection, settings: Settings, outbox: OutboxState, table: Table, *, ordered: bool
     ) -> None:
-        """`conn` is in the transaction whose snapshot is to be read. `ordered` insists on an order."""
+        """`conn` is in the transaction whose snapshot is to be read. If `ordered`, `order_by` is required."""
         self.name, self.table = outbox.name, table
         self.config = config = settings.outboxes[outbox.name]
         mapping = mapping_of(config)
-        self.router = router_of(outbox.name, mapping)  # a schema added later must not disown what was sent
+        self.router = router_of(outbox.name, mapping)  # without payload schemas, which may postdate a row
         self.plan = self.router.plan(table.columns)
         gated = ordered and (config.due or any(route.payload_schema for route in config.routes))
         self._gate = config.router(outbox.name).plan(table.columns) if gated else None
@@ -71,7 +71,7 @@ class Expectation:
         return None
 
     def identities(self, row: Row) -> list[tuple[str, int]]:
-        """By topic, for a row that comes from elsewhere than the table."""
+        """Each topic and identity of a row from the slot or the dead letters."""
         record = self._route(row)
         if record is None:
             return []
@@ -79,7 +79,7 @@ class Expectation:
         return [(topic, hash((topic, record.key, event_id or hash(record.value)))) for topic in record.topics]
 
     def _route(self, row: Row) -> Record | None:
-        """A row that cannot be routed is expected on a topic without a name."""
+        """A row that cannot be routed is expected on the topic with the empty name."""
         try:
             return self.plan.route(row, None)
         except Unroutable as fault:
@@ -90,7 +90,7 @@ class Expectation:
     def read(
         self, row_filter: RowFilter, scope: str, first_rank: int, loss: Loss | None = None
     ) -> Iterator[list[Expected]]:
-        """`scope` is `chosen` rows, those that share their `keys`, or `all`."""
+        """`scope` is "chosen" for the filter's rows, "keys" for all rows with their keys, or "all"."""
         conn, table = self._conn, self.table
         chosen = row_filter.sql(conn, self.name, self.config, self.router, table)
         where = [chosen] if scope == "chosen" else []
@@ -174,7 +174,7 @@ class Expectation:
     def _difference(self, plan: Plan | None, row: Row, record: Record, topic: str) -> int:
         try:
             before = plan.route(row, None) if plan else None
-        except Unroutable:  # it was a dead letter, and went by later routes if at all
+        except Unroutable:  # it was a dead letter, so only later routes can have sent it
             return 0
         if before is None or topic not in before.topics or before.key != record.key:
             return key_order.REROUTED

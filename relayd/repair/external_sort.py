@@ -16,7 +16,7 @@ import msgspec
 from relayd.errors import CommandError
 from relayd.repair.key_order import Run, T
 
-# So few entries are still in the processor's cache when they are written, which halves the cost of that.
+# A page this small is still in the processor's cache when it is written, which halves the cost.
 PAGE = 512
 _BITS = 5
 BUCKETS = 1 << _BITS
@@ -45,7 +45,7 @@ def _needing_room() -> Iterator[None]:
 
 
 class _File:
-    """Blocks of entries of one type. It is made when first written, and goes with its last reference."""
+    """Blocks of entries of one type, in a file that is created on first write and deleted with this object."""
 
     def __init__(self, kind: type) -> None:
         self._decode = _decoder(kind)
@@ -53,7 +53,7 @@ class _File:
         self._size = 0
 
     def write(self, blocks: Iterable[tuple["array[int]", list[Any]]]) -> None:
-        """Each block's start and length are added to the extents that come with it."""
+        """Appends each block's offset and length to the array that comes with it."""
         with _needing_room():
             if self._file is None:
                 self._file = tempfile.TemporaryFile(buffering=1 << 16, prefix="relayd-")  # noqa: SIM115
@@ -72,10 +72,10 @@ class _File:
 
 
 class Spill(Generic[T]):
-    """Entries in buckets, by some bits of a number."""
+    """Entries in buckets on disk. Five bits of `number(entry)`, from bit `shift`, choose the bucket."""
 
     def __init__(self, kind: type[T], number: Callable[[T], int], shift: int = 0) -> None:
-        self.sizes = [0] * BUCKETS  # but for the last page
+        self.sizes = [0] * BUCKETS  # without the entries that are still buffered
         self._kind, self._number, self._shift = kind, number, shift
         self._buffers: list[list[T]] = [[] for _ in range(BUCKETS)]
         self._buffered = 0
@@ -104,9 +104,9 @@ class Spill(Generic[T]):
 
 
 def parts(*spills: Spill[Any]) -> Iterator[tuple[int, list[Iterator[Any]]]]:
-    """A bucket, and from each spill some of that bucket's entries. Those with one number come in one part.
+    """Parts of buckets: a bucket's index, and entries from each spill. Entries with equal numbers share a part.
 
-    A part is small enough for memory, unless most of its entries have one number.
+    A part fits in memory, unless most of its entries have the same number.
     """
     for bucket in range(BUCKETS):
         if any(IN_MEMORY <= each.sizes[bucket] < sum(each.sizes) / 2 for each in spills):

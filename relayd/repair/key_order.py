@@ -1,9 +1,15 @@
-"""One key on one topic: what the table says should be there, against what is, and what to send to mend it.
+"""Checks one key on one topic against the table, and finds what to send to fix it.
 
-A table does not record the order of commits. So events that the topic has are ordered by their positions, and
-only those that it lacks are placed by `order_by`.
+A table does not store commit order. So events that are on the topic are ordered by their position headers, and
+only the absent ones are placed by `order_by`. For example, with rows A B C D in that order:
 
-A key can have more events than fit in memory, so judging it takes nothing but sorts and scans.
+    on the topic   verdict                                a repair sends
+    A B D          C is missing                           C D
+    A C B D        B is misordered, by its position       B C D
+    A B B C D      all delivered: a repeat is allowed     nothing
+
+A repair sends the first damaged event and all after it, so that the key ends in the right order.
+A key can have more events than fit in memory, so this uses only sorts and scans.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -22,16 +28,16 @@ REPLAY_HEADER = "relayd-replay"
 # What is known of a row before the topic is read.
 CHOSEN = 1  # the operator asked about it
 SKIPPED = 2  # by existing_rows
-DECIDED = 4  # as a dead letter, it was discarded or mended
-REROUTED = 8  # routes that it may have been sent under give it another topic, key or id
-RESHAPED = 16  # or another value or headers
+DECIDED = 4  # as a dead letter, it was discarded or edited
+REROUTED = 8  # an earlier mapping gives it another topic, key or id
+RESHAPED = 16  # an earlier mapping gives it another value or headers
 UNCONFIRMED = 32  # it may never have been in the slot: the slot was lost, or the row bypassed the WAL
-AFTER_ALL = 64  # and, if it was missed, it was committed after all that was relayed
+AFTER_ALL = 64  # if it was missed, it was committed after all that was relayed
 TOMBSTONE = 128
 UNORDERED = 256  # its outbox has no order_by
 PRUNED = 512  # its outbox deletes the oldest rows first
-BARRED = 1024  # by a schema or a due time, today
-UNDATED = 2048  # the slot was lost with its cluster, so nothing says whether it had passed it
+BARRED = 1024  # a payload schema or a due time would make it a dead letter today
+UNDATED = 2048  # the slot was lost with its cluster, so it is unknown whether the row was relayed
 
 DELIVERED, REPEATED = "delivered", "repeated"
 MISSING, ALTERED, MISORDERED = DAMAGE = ("missing", "altered", "misordered")
@@ -41,7 +47,7 @@ _GENERATION = slice(16)  # of a position
 
 
 class Run(Protocol[T_co]):
-    """Like a list, except that it may give out copies: a change to an entry lasts only if that is kept anew."""
+    """Like a list, but it may yield copies: a change to an entry lasts only if the entry is stored again."""
 
     def __len__(self) -> int: ...
     def __iter__(self) -> Iterator[T_co]: ...
@@ -62,12 +68,12 @@ class Expected(msgspec.Struct, array_like=True, gc=False):
     topic: str  # empty if the row cannot be routed
     key: bytes | None
     event_id: bytes | None
-    rank: int  # in the order of order_by
+    rank: int  # its number in the order of order_by
     flags: int
     partition: int  # -1: by key
     size: int
     outbox: str
-    place: bytes  # in the table
+    place: bytes  # in the table: see requests.place_of
 
 
 class Copy(msgspec.Struct, array_like=True, gc=False):
@@ -85,28 +91,28 @@ class Copy(msgspec.Struct, array_like=True, gc=False):
 
 
 class Surroundings(NamedTuple):
-    """What must be known beyond the key itself."""
+    """What the check of one key needs to know about its topic."""
 
     home: int  # the partition that the key goes to today
-    compacted: bool  # and the partition lacks offsets, so records may have been removed
-    truncated: bool
-    expired: Callable[[Expected], bool]  # it is old enough to have been at the partition's deleted start
+    compacted: bool  # the topic is compacted and has gaps in its offsets
+    truncated: bool  # retention has deleted the start of the partition
+    expired: Callable[[Expected], bool]  # whether retention can have deleted this row's record
 
 
 class KeyEvent(msgspec.Struct, array_like=True, gc=False):
-    """A row and what matters of its copies. It may lack either."""
+    """A row, and a summary of its records on the topic. Either may be absent."""
 
     key_group: int
     row: Expected | None
     verdict: str
     first: Location | None = None
     last: Location | None = None
-    sent: Location | None = None  # the first that is no replay
-    sendings: int = 0  # replays aside
+    sent: Location | None = None  # the first record that is not a replay
+    sendings: int = 0  # how many records are not replays
     position: bytes | None = None
-    replayed: bool = False  # the last copy is
+    replayed: bool = False  # the last record is a replay
     recent: bool = False  # it has no row, but perhaps only because it is newer than the snapshot
-    follows: int = 0  # if it has no copy: how many of those with one come before it
+    follows: int = 0  # if it has no record: how many events with one come before it
 
     @property
     def repeats(self) -> bool:
@@ -128,7 +134,7 @@ def excuse(flags: int) -> str | None:
 
 
 class KeyHistory:
-    """`events` is in the order that they should have, each with its verdict. Those still to come are `waiting`."""
+    """`events` has the key's events in their right order, with verdicts. `waiting` has those not yet sent."""
 
     def __init__(self, events: Run[KeyEvent], around: Surroundings, keep: Keep) -> None:
         """An event without a copy comes as `MISSING`, or with the reason for which it has not been sent."""
@@ -136,9 +142,9 @@ class KeyHistory:
         # Once partitions are added, a key's older records are on another.
         by_last_copy = keep(filter(_last, events), lambda e: e.last and (e.last[0] == home, e.last))
         self.ends_with_replay = bool(by_last_copy) and _end(by_last_copy).replayed
-        # Those that were sent other than by a replay change places among themselves, then those with a position.
+        # Sort by where each was first sent, replays aside; then sort those with a position by that.
         present = self._reorder(by_last_copy, lambda e: e.sent and (e.sent[0] == home, e.sent))
-        generations: dict[bytes, int] = {}  # they count as they first appear
+        generations: dict[bytes, int] = {}  # ordered by first appearance
         present = self._reorder(
             present,
             lambda e: (p := e.position) and (generations.setdefault(p[_GENERATION], len(generations)), p),
@@ -153,15 +159,15 @@ class KeyHistory:
             self.events = keep(_merge(present, keep(self._place(keep(absent, _rank), events), _follows)))
 
     def _reorder(self, events: Run[KeyEvent], key: Callable[[KeyEvent], Any]) -> Run[KeyEvent]:
-        """Sort those that have a key, and leave the others where they are."""
+        """Sort the events that have a sort key, and leave the others where they are."""
         if all(starmap(le, pairwise(filter(None, map(key, events))))):
             return events
         ordered = iter(self._keep(filter(key, events), key))
         return self._keep(next(ordered) if key(event) else event for event in events)
 
     def _judge_order(self, present: Run[KeyEvent], last_record: KeyEvent) -> Iterator[KeyEvent]:
-        """From the newest back. Disorder counts until the events concerned have come again in order."""
-        # A late repeat is allowed, unless it is the key's last word where that counts.
+        """Mark misordered events, newest first. Events that were later sent again in order are not marked."""
+        # A late repeat is allowed, unless it is the key's last record after a replay or on a compacted topic.
         stale = last_record.last != _end(present).last and (self.ends_with_replay or self.around.compacted)
         firsts, lasts = None, None  # the earliest, among the events that should come later
         for event in reversed(present):
@@ -176,7 +182,7 @@ class KeyHistory:
             yield event
 
     def _place(self, absent: Run[KeyEvent], every: Run[KeyEvent]) -> Iterator[KeyEvent]:
-        """Put each absent event after the rows that rank below it. In doubt, it is older than a stray record."""
+        """Put each absent event after the rows that rank below it and, in doubt, before records with no row."""
         if not absent:
             return
         present, around = self.events, self.around

@@ -14,7 +14,7 @@ _IDENTITY, _CONTENT = attrgetter("identity"), attrgetter("identity", "value")
 
 
 def key_group(entry: Expected | Copy) -> int:
-    """The same for all that has one key on one topic. Events without a key have no order, so each is on its own."""
+    """Equal for all events of one key on one topic. An event without a key has no order, and its own group."""
     return entry.identity if entry.key is None else hash((entry.topic, entry.key))
 
 
@@ -24,7 +24,7 @@ class Pairing:
         self._home, self._keep = home, keep
 
     def events(self, rows: Run[Expected], copies: Run[Copy]) -> Iterator[KeyEvent]:
-        """One for each row, and for each identity that has only records. Each partition's records are in order."""
+        """An event for each row, and for each identity with only records. `copies` is in offset order."""
         events = {row.identity: KeyEvent(key_group(row), row, MISSING) for row in rows}
         shared: set[int] = set()
         if len(events) < len(rows):
@@ -64,14 +64,14 @@ class Pairing:
         return event
 
     def _precedes(self, event: KeyEvent, copy: Copy, seen: Location) -> bool:
-        """Once partitions are added, a key's older records are on another than its home."""
+        """Whether `copy` is older than `seen`. After a repartition, a key's older records are on another partition."""
         if copy.partition == seen[0]:
             return False
         home = self._home(event.row or copy)
         return (copy.partition == home, copy.partition) < (seen[0] == home, seen[0])
 
     def _twins(self, rows: Iterable[Expected], copies: Iterable[Copy]) -> Iterator[KeyEvent]:
-        """Rows that share an identity take turns at the records with their value. Any left over go to those without."""
+        """Rows with the same identity share out the records with their value. Other records go to rows with none."""
         keep, home = self._keep, self._home
         twins = keep(rows, attrgetter("identity", "value", "rank"))
         arrived = keep(copies, lambda c: (*_CONTENT(c), c.partition == home(c), c.partition, c.offset))
@@ -84,7 +84,7 @@ class Pairing:
                     yield from self._deal(keep(KeyEvent(key_group(row), row, MISSING) for row in alike), mine)
 
     def _deal(self, events: Run[KeyEvent], copies: Iterable[Copy]) -> Run[KeyEvent]:
-        """One to each in turn. With no events to deal to, they are of an event that has no row."""
+        """Assign the copies to the events round-robin. With no events, they make one event without a row."""
         rest = iter(copies)
         while first := next(rest, None):
             events = self._keep(

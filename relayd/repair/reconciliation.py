@@ -1,4 +1,4 @@
-"""One look at the outboxes and their topics, and the plan for what to send again. Shared by three commands."""
+"""Compares one snapshot of the outboxes with their topics, and plans what to send again."""
 
 import gc
 from collections import Counter
@@ -91,7 +91,7 @@ class Reconciliation(ExitStack):
         self.planned = Counter[str]()  # records, by topic
         self._conn, self._settings, self._slot_state = conn, settings, slot_state
         self._tables = {name: each.table for name, each in self.expectations.items()}
-        # Near ranks go together, so that the rows are fetched in about the order that the table has them.
+        # Close ranks share a bucket, so that rows are fetched in about their physical order.
         self._items = Spill(Item, lambda item: item.rank >> 14)
         self._unread: dict[str, dict[int, int]] = {}
         gc.disable()  # nothing here makes cycles, and collecting would take a third of the time
@@ -105,7 +105,7 @@ class Reconciliation(ExitStack):
         slot: tuple[int, int] | None = None,
         losses: Mapping[str, Loss] | None = None,
     ) -> Comparison:
-        """`slot` is its position before the snapshot was taken, and the log's after; None if the slot is unusable.
+        """`slot` is the slot's LSN before the snapshot and the WAL's LSN after it, or None with no usable slot.
 
         An event moves from the slot to the dead letters to its topic, so they are looked at in that order.
         """
@@ -149,7 +149,7 @@ class Reconciliation(ExitStack):
         return comparison
 
     def obstacle(self, events: Iterable[KeyEvent]) -> str | None:
-        """Why these, the end of a key's history, cannot be sent again in full."""
+        """Why these events, the end of a key's history, cannot all be sent again."""
         for event in events:
             if (row := event.row) is None:
                 if not event.recent:
@@ -163,7 +163,7 @@ class Reconciliation(ExitStack):
         return None
 
     def plan(self, events: Iterable[KeyEvent], newest: Iterable[bool] = repeat(False)) -> None:
-        """Send these, of one key, in this order. Those too recent for the snapshot are left for the holder to find."""
+        """Plan one key's events, in this order. The leader finds those that are newer than the snapshot."""
 
         def items() -> Iterator[Item]:
             rank, unread = 0, {}

@@ -1,8 +1,8 @@
-"""Coming back from a gap: a new slot, and a request that sends what the topics lack ahead of it.
+"""Recovering from a gap: a new slot, and a request that first sends what the topics lack.
 
-It holds the slot's lock throughout, and `gap` is set from before the first change until after the last. So no
+It holds the slot lock throughout, and `gap` is set from before the first change until after the last. So no
 relay streams and nothing is pruned meanwhile, and an interrupted run is simply run again. The missed rows are
-copied into the request, which every holder carries out before it streams.
+copied into the request, which any leader carries out before it streams.
 """
 
 import secrets
@@ -45,7 +45,7 @@ log = structlog.get_logger()
 FLAG = "--accept-unknown"
 _UNDER_WAY = "`relayd recover` has begun and not ended. If it is no longer running, run it again."
 _MAYBE_MISSED = key_order.UNCONFIRMED | key_order.UNDATED
-_STREAMING = 1.0  # seconds for which a relay must stream to count as sound
+_STREAMING = 1.0  # seconds for which a relay must stream to count as healthy
 
 
 @dataclass
@@ -94,7 +94,7 @@ def _read(conn: Connection, settings: Settings) -> tuple[SlotState, Catalog]:
 
 
 def _take_slot(conn: Connection, slot_lock: SlotLock, settings: Settings) -> bool:
-    """False if a relay is streaming from it and has no reason to stop. Halted ones hold it only briefly."""
+    """Take the slot lock. False if a healthy relay is streaming; a halted one holds it only briefly."""
     began = unsound_at = time.monotonic()
     while not slot_lock.acquire(wait=0.1):
         slot_state, catalog = _read(conn, settings)
@@ -122,7 +122,7 @@ def _find_gaps(
     *,
     fence: bool,
 ) -> CheckpointRecord | None:
-    """Whatever would stop a relay. Returns Kafka's checkpoint, if there is a sound one."""
+    """Report whatever would halt a relay. Returns Kafka's checkpoint, if there is a usable one."""
     faults = list(drift.faults(settings, slot_state, catalog))
     # Recovery sends the rows of a doubted partition along with the rest.
     if faults and faults[0].reason.effect is Effect.RECOVER:
@@ -170,11 +170,11 @@ class _Run:
         self._renumbered: list[str] = []  # outboxes whose new table may use the old one's ids again
 
     def check(self, catalog: Catalog, committed: CheckpointRecord | None) -> None:
-        """All that can be refused without reading the topics."""
+        """The checks that need no reading of topics."""
         settings, unknowns = self._settings, self._report.unknowns
         drift.require_mappable(settings, catalog)
         checkpoint = committed.checkpoint if committed else self._slot_state.checkpoint
-        # Unlike a lost slot, these can let a later event through.
+        # Unlike a lost slot, these gaps can skip an event and still deliver a later one.
         gaps = drift.gaps(settings, self._slot_state, catalog)
         hidden = any(gap.reason in (Reason.PUBLICATION_CHANGED, Reason.TABLE_CHANGED) for gap in gaps)
         had_events = bool(self._slot_state.delivered_xid or (checkpoint and checkpoint.commit_lsn))
@@ -191,7 +191,7 @@ class _Run:
                 continue
             Ordered.of(self._conn, outbox.name, config, table, needed=True)
             deleted, updated = _changes(self._conn, table)
-            # A failover clears the statistics, and an empty table names no topics to look for evidence on.
+            # A failover clears the statistics, and an empty table names no topics to search, so assume deletes.
             if had_events and not self._conn.one(f"SELECT EXISTS (TABLE {table.name})".encode())[0]:
                 deleted += 1
             self._losses[outbox.name] = Loss(
@@ -268,7 +268,7 @@ class _Run:
             )
 
     def _restore_gap(self) -> None:
-        """Nothing that showed the gap has been touched."""
+        """Undo `open_gap`. The evidence of the original gap is still untouched."""
         if not self._conn.closed:
             update_slot(self._conn, self._slot_state.slot, gap=self._slot_state.gap)
 
@@ -323,12 +323,12 @@ class _Run:
             table and self._same_cluster and table.oid == outbox.table_oid and self._slot_state.format > 1
         ):
             return outbox
-        suspects = partitions.suspects(self._conn, outbox, table)  # with no slot, they cannot be cleared
+        suspects = partitions.suspects(self._conn, outbox, table)  # there is no slot to check them against
         doubted = {oid: replace(leaf, doubted=True) for oid, leaf in suspects.items()}
         return replace(outbox, leaves=outbox.leaves | doubted)
 
     def _plan(self, reconciliation: Reconciliation, key: KeyHistory) -> None:
-        def lacking(event: KeyEvent) -> bool:  # or left out of order by a replay that the gap cut short
+        def lacking(event: KeyEvent) -> bool:  # or left out of order by a replay that the gap interrupted
             return event.verdict == key_order.MISSING or (
                 event.verdict == key_order.MISORDERED and key.ends_with_replay
             )
@@ -390,7 +390,7 @@ class _Run:
             publication=settings.postgres.publication,
             made_publication=made_publication,
             created_lsn=format_lsn(slot_lsn),
-            cursor_epoch=0,  # with this delivery, that says that the new slot has no checkpoint yet
+            cursor_epoch=0,  # with at_least_once, this means that the slot has no checkpoint yet
             delivery="at_least_once",
             mark=None,
             gap=None,

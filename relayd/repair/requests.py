@@ -1,4 +1,4 @@
-"""Requests to send rows again: an operator's command writes one, and the slot's holder carries it out."""
+"""Requests to send rows again: an operator's command writes one, and the leader carries it out."""
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -40,7 +40,7 @@ class Request(msgspec.Struct, frozen=True):
 
 
 def place_of(table: Table) -> str:
-    """SQL for where a row is, which holds for as long as the snapshot does."""
+    """SQL for a row's physical location, which is valid for as long as the snapshot is."""
     return f"{table.name}.tableoid || ' ' || {table.name}.ctid" if table.kind == "p" else f"{table.name}.ctid"
 
 
@@ -130,7 +130,7 @@ def stored_rows(settings: PostgresSettings, request: Request, done: int) -> Gene
 
 
 def keys_to_finish(conn: Connection, request: int, keys: Iterable[bytes]) -> set[tuple[str, bytes]]:
-    """Of these keys, those for which the request has sent nothing newer than what was relayed; with the topic."""
+    """The topics and keys, among these keys, for which the request has no event newer than what was relayed."""
     rows = conn.execute(
         """SELECT topic, key FROM relayd.resend_rows WHERE resend = %s AND key IN (SELECT unnest(%b::bytea[]))
            GROUP BY 1, 2 HAVING NOT bool_or(newest)""",

@@ -1,4 +1,4 @@
-"""Which rows an operator means."""
+"""The row filter: which rows a verify or replay is about."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -53,7 +53,7 @@ class RowFilter:
             raise CommandError(f"No chosen row has the id {', '.join(lacking[:10])}.")
 
     def sql(self, conn: Connection, name: str, outbox: OutboxSettings, router: Router, table: Table) -> str:
-        """What Postgres can decide. Ids and keys are the routes' to spell, so `test` has the last word."""
+        """The filter as SQL. Routes may format ids and keys differently from Postgres, so `test` checks those again."""
         if self.outbox not in (None, name):
             return "false"
         self.ids = _normalized(self.ids, table, [router.mapping.id])
@@ -87,7 +87,7 @@ class RowFilter:
         return condition(conn, table, " AND ".join(bounds), "--time-column")
 
     def test(self, plan: Plan) -> Callable[[Row, bytes | None], bool] | None:
-        """Given a row and its key."""
+        """A predicate on a row and its key, or None if the SQL is enough."""
         ids, keys = set(self.ids), {key.encode(errors="surrogateescape") for key in self.keys}
 
         def chosen(row: Row, key: bytes | None) -> bool:

@@ -10,11 +10,11 @@ from relayd.repair.key_order import HELD, IN_FLIGHT
 
 Reasons: TypeAlias = Callable[[int], str | None]  # by identity
 
-_LONGEST_WAIT = 3.0  # seconds for which a copy of the slot may hold WAL unread
+_LONGEST_WAIT = 3.0  # seconds for which an unread copy of the slot may retain WAL
 
 
 class Undelivered(ExitStack):
-    """Decoding the log can take longer than all the rest, and is needless if the topics lack nothing. So it waits."""
+    """Reads the slot lazily: decoding WAL can take longer than all the rest, and is needless if nothing is absent."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -24,7 +24,7 @@ class Undelivered(ExitStack):
         self._bucket, self._found = -1, dict[int, str]()
 
     def in_flight(self, identities: Iterable[int]) -> None:
-        """They are read later, if at all, and never after `close`."""
+        """`identities` is iterated later, if at all, and never after `close`."""
         self._unread, self._since = identities, time.monotonic()
         self.callback(setattr, self, "_unread", ())
 

@@ -22,7 +22,7 @@ from relayd.settings.model import Settings
 
 OBSTACLES = {
     "gone": "a later event of the key is on the topic, and no longer in the table",
-    "mended": "a later event of the key was mended as a dead letter, so the table does not have what was sent",
+    "mended": "a later event of the key was edited as a dead letter, so the table does not have what was sent",
     "too_large": "an event of the key is larger than its topic now takes",
     "unroutable": "today's routes refuse it, or a later event of the key; `relayd preview` says why",
 }

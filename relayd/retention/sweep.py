@@ -1,12 +1,12 @@
 """Removing outbox rows that are both old enough and delivered.
 
-The rule: a row may go only if it was seen committed, the end of the log was noted after that, and this relay has
-since confirmed that position. Its event is then in Kafka, or stored whole as a dead letter. Age says nothing about
-delivery, since a row may commit long after its timestamp. Nor does the slot's own position, which anyone can move.
+The rule: a row may be deleted only if it was seen committed, the WAL position was read after that, and this relay
+has since confirmed that position. Its event is then in Kafka, or stored as a dead letter. Age proves nothing, since
+a row may commit long after its timestamp. Nor does the slot's own position, which anyone can advance.
 Rows that bypassed the WAL are safe too, because the relay confirms nothing past them: see postgres/partitions.py.
 
-Seeing, noting and deleting share one connection, so no position is carried over a crash or a failover. A slot that
-moves back afterwards does no harm: it sends again from the log, and not from the table.
+All three steps use one connection, so no position is carried over a crash or a failover. A slot that moves back
+afterwards does no harm: it sends again from the WAL, and not from the table.
 """
 
 import time
@@ -28,8 +28,8 @@ from relayd.telemetry.metrics import Metrics
 log = structlog.get_logger()
 
 BATCH = 2000  # rows in one DELETE
-MOST_ROWS = 2_000_000  # in one sweep; Postgres keeps their addresses meanwhile
-LONGEST_FREEZE = 5.0  # seconds for which an old partition may be closed to writers
+MOST_ROWS = 2_000_000  # in one sweep; Postgres holds their ctids meanwhile
+LONGEST_FREEZE = 5.0  # seconds for which an old partition may be locked against writers
 
 # A date is old only once its whole day is.
 _CUTOFFS = {
@@ -148,10 +148,10 @@ class Sweep:
         self.unfinished = seen == MOST_ROWS
 
     def _delete(self, places: str, writers: str, eligible: str) -> int:
-        """A place can be reused, but only by a row of another transaction."""
+        """A ctid can be reused, but only by a row with another xmin."""
         self._require_allowed(self._conn)
         with self._conn.transaction():
-            # This and IS TRUE leave the planner no way but straight to the places.
+            # This and IS TRUE force a TID scan.
             self._conn.execute("SET LOCAL enable_seqscan = off")
             deleted = self._conn.execute(
                 f"""DELETE FROM {self._table.name} WHERE ctid = ANY ({sql.quote(places)}::tid[])
@@ -162,10 +162,10 @@ class Sweep:
             return deleted.rowcount
 
     def _drop(self, partition: Partition) -> None:
-        """Closing it to writers takes the place of a snapshot: all that it will ever hold is then committed."""
+        """The SHARE lock does the job of a snapshot: once it is granted, all the partition's rows are committed."""
         conn = self._conn
         with closing(connect(self._postgres, answer_timeout=self._postgres.sender_timeout)) as watcher:
-            # First unlocked, so that a relay that is behind keeps no writer waiting.
+            # Wait without the lock first, so that a lagging relay blocks no writer.
             self._await_slot(watcher)
             with suppress(psycopg.errors.LockNotAvailable), conn.transaction():
                 conn.execute(

@@ -101,7 +101,7 @@ def test_what_others_made_stays(database, relayd, name):
     database.sql(f"CREATE PUBLICATION {name} FOR TABLE relayd.outbox")
     database.sql("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [name])
     relay = relayd(database, {"outboxes": {"default": {"table": "relayd.outbox"}}})
-    assert "no record" in relay.cli("teardown", "--yes", "--force", expect=1).stderr
+    assert "no state" in relay.cli("teardown", "--yes", "--force", expect=1).stderr
 
     relay.cli("setup", "--adopt")
     database.drop_slots()

@@ -1,9 +1,9 @@
-"""Bringing the `relayd` schema to today's format.
+"""Migrating the `relayd` schema to the current format.
 
 N.sql takes it from format N-1 to N, and is never edited once released.
 
-Only a slot's holder migrates, so a new standby does not disturb an older relay that is still active. Until then,
-relayd reads the older format: see the defaults in `schema.SlotRecord`.
+Only a slot's leader migrates, so a new standby does not disturb an older relay that is still active. Until then,
+relayd reads the older format: see the defaults in `schema.SlotState`.
 """
 
 import re
@@ -59,7 +59,7 @@ def migrate(conn: Connection) -> None:
     try:
         with conn.transaction():
             lock_schema(conn)
-            version = schema_state(conn).version  # the holder of another slot may have been quicker
+            version = schema_state(conn).version  # another slot's leader may have migrated meanwhile
             scripts = "".join(map(_script, range(version + 1, VERSION + 1)))
             conn.execute(f"SET LOCAL lock_timeout = '500ms';{scripts}".encode())
             conn.execute("SET LOCAL lock_timeout TO DEFAULT")
