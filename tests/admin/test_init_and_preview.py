@@ -10,7 +10,7 @@ from psycopg.conninfo import make_conninfo
 from relayd.admin.init import propose_config
 from relayd.admin.preview import Preview
 from relayd.admin.setup import set_up
-from relayd.errors import ConfigError, NeedsOperator
+from relayd.errors import CommandError, ConfigError
 
 
 def test_init_guesses_from_the_columns_and_writes_no_secret(database, load):
@@ -51,7 +51,7 @@ def test_init_guesses_from_the_columns_and_writes_no_secret(database, load):
 
 def test_init_does_not_choose_blindly(database, load):
     settings = load(f"postgres: {{dsn: '{database.dsn}'}}")
-    with pytest.raises(NeedsOperator, match="--create-table"):
+    with pytest.raises(CommandError, match="--create-table"):
         propose_config(settings, None)
     database.create_outbox("outbox_a")
     database.create_outbox("outbox_b")
@@ -61,7 +61,7 @@ def test_init_does_not_choose_blindly(database, load):
     with pytest.raises(ConfigError, match=r"has no table outboxa. Did you mean 'public\.outbox_a'"):
         propose_config(settings, "outboxa")
     database.sql("CREATE TABLE w (id uuid, owner_id int, destination text, body bytea, message_type text)")
-    with pytest.raises(NeedsOperator, match="Wolverine"):
+    with pytest.raises(CommandError, match="Wolverine"):
         propose_config(settings, "w")
 
 
