@@ -14,10 +14,9 @@ from relayd.core.dead_letter import BlockedKeys, Rejection
 from relayd.core.dispatch import Dispatcher
 from relayd.core.partition_queues import PartitionQueues, Topic, TopicInfo
 from relayd.errors import CommandError, ConfigError, Fault, Reason
-from relayd.kafka.admin import LARGEST_REQUEST, Cluster, TopicStatus, for_delivery
+from relayd.kafka.admin import LARGEST_REQUEST, Cluster, TopicStatus, for_delivery, missing_among
 from relayd.kafka.producer import PARTITIONERS
 from relayd.mapping.record import Record, Unroutable
-from relayd.mapping.router import Router
 from relayd.postgres.catalog import Table, read_table
 from relayd.postgres.connection import Connection, connect
 from relayd.postgres.partition_counts import Count, in_use, read_counts
@@ -28,7 +27,7 @@ from relayd.text import suggestion
 
 
 @dataclass
-class Destination:
+class PreviewedTopic:
     topic: str
     partition: int | None = None  # None if it cannot be told, or if any will do
     rejection: Rejection | None = None
@@ -42,7 +41,7 @@ class PreviewedRow:
     outcome: Literal["send", "drop", "dead_letter"]
     record: Record | None = None
     verdict: Unroutable | None = None
-    destinations: list[Destination] = field(default_factory=list)
+    destinations: list[PreviewedTopic] = field(default_factory=list)
 
 
 @dataclass
@@ -83,30 +82,30 @@ class Preview:
             self._add(name, preview_rows.as_written(objects, path))
 
     def place(self, partitions: int | None) -> None:
-        """Find each record's partition, and what its topic has against it."""
+        """Find each record's partition, and any rejection by its topic."""
         names = {destination.topic for event in self.events for destination in event.destinations}
         partitioner = PARTITIONERS[self.settings.kafka.partitioner]
-        judge = Dispatcher(PartitionQueues(_never_produce, partitioner), BlockedKeys(), 0)
+        dispatcher = Dispatcher(PartitionQueues(_never_produce, partitioner), BlockedKeys(), 0)
         for name, found in self._describe(names, partitions).items():
             verdict = for_delivery(name, found, self.settings.delivery)
             if isinstance(verdict, TopicInfo):
-                judge.topics[name,] = Topic(name, verdict)
-                judge.topics[name,].partitions = in_use(self.counts, name, verdict)
+                dispatcher.topics[name,] = Topic(name, verdict)
+                dispatcher.topics[name,].partitions = in_use(self.counts, name, verdict)
             elif verdict.cause == Reason.MISSING_TOPIC:
                 self.notes.append(
                     f"Topic {name} does not exist yet. Pass --partitions to see where keys would go."
                 )
             else:
-                judge.rejected[name] = verdict
+                dispatcher.rejected[name] = verdict
         for event in self.events:
             for destination in event.destinations:
                 assert event.record is not None
                 key, partition = event.record.key, event.record.partition
-                if not judge.unknown([destination.topic]):
-                    destination.rejection = judge.rejection(destination.topic, event.record)
+                if not dispatcher.unknown([destination.topic]):
+                    destination.rejection = dispatcher.rejection(destination.topic, event.record)
                 if partition >= 0:
                     destination.partition = partition
-                elif key is not None and (topic := judge.topics.get((destination.topic,))):
+                elif key is not None and (topic := dispatcher.topics.get((destination.topic,))):
                     destination.partition = partitioner(key, topic.partitions)
 
     def _describe(self, names: Collection[str], partitions: int | None) -> dict[str, TopicStatus]:
@@ -120,18 +119,14 @@ class Preview:
         try:
             cluster = Cluster(kafka)
             cluster.require_reachable()
-            verdicts = cluster.describe(sorted(names))
+            statuses = cluster.describe(sorted(names))
         except Fault as fault:
             self.notes.append(f"{fault}\nKafka was not asked, {advice}")
             return {}
-        for name, verdict in verdicts.items():
-            if (
-                kafka.create_topics
-                and isinstance(verdict, Rejection)
-                and verdict.cause == Reason.MISSING_TOPIC
-            ):
-                verdicts[name] = TopicInfo(kafka.create_topics.partitions, LARGEST_REQUEST)
-        return verdicts
+        if kafka.create_topics:
+            for name in missing_among(statuses):
+                statuses[name] = TopicInfo(kafka.create_topics.partitions, LARGEST_REQUEST)
+        return statuses
 
     def _chosen(self, outbox: str | None) -> list[str]:
         names = list(self.settings.outboxes)
@@ -143,7 +138,7 @@ class Preview:
         written, where = self.settings.outboxes[name].table or "", f"outboxes.{name}.table"
         if (table := read_table(conn, written, where=where)) is None:
             raise CommandError(
-                f"{where}: database {conn.info.dbname} has no table {written}. `relayd init` looks for it.",
+                f"{where}: database {conn.info.dbname} has no table {written}. `relayd init` looks for it."
             )
         with suppress(psycopg.errors.InsufficientPrivilege):  # a developer's role may see only the outbox
             self.counts = read_counts(conn, self.settings.postgres.slot)
@@ -157,12 +152,11 @@ class Preview:
                     return preview_rows.as_stored(conn, self._table(conn, name), objects, path)
             except (CommandError, Fault) as fault:
                 self.notes.append(str(fault))
-        self.notes.append("With no table to consult, values are shown as the file spells them.")
+        self.notes.append("With no table to consult, values are shown as they are in the file.")
         return None
 
     def _add(self, name: str, rows: Rows, *, check: bool = False) -> None:
-        router: Router = self.settings.routers()[name]
-        plan = router.plan(rows.columns)
+        plan = self.settings.routers()[name].plan(rows.columns)
         if check and plan.problems:
             raise ConfigError(plan.problems)
         for row in rows.rows:
@@ -172,7 +166,7 @@ class Preview:
             except Unroutable as verdict:
                 event.outcome, event.verdict = "dead_letter", verdict
             if event.record is not None:
-                event.outcome, event.destinations = "send", list(map(Destination, event.record.topics))
+                event.outcome, event.destinations = "send", list(map(PreviewedTopic, event.record.topics))
 
 
 def _never_produce(*_: object) -> None:

@@ -45,9 +45,9 @@ def repartition(
         slot_state, counts = require_set_up(conn, slot), partition_counts.read_counts(conn, slot)
         info = cluster.describe([topic])[topic]
         if not isinstance(info, TopicInfo):
-            hint = f" Of the topics that relayd has sent to, {suggestion(topic, counts)}" * (
-                bool(counts) and topic not in counts
-            )
+            hint = ""
+            if counts and topic not in counts:
+                hint = f" Of the topics that relayd has sent to, {suggestion(topic, counts)}"
             raise CommandError(f"Cannot repartition: {info.detail.partition(';')[0]}.{hint}")
         change = Change(topic, partition_counts.in_use(counts, topic, info), info.partitions)
         if change.old_partitions == change.new_partitions:
@@ -70,17 +70,17 @@ def _switch(
     conn: Connection, slot: str, consumers: "_Consumers", count: Count, topic: str, deadline: float
 ) -> None:
     request = secrets.token_hex(8)
-    lapsed = CommandError("The pause ran out while this command was held up. Run it again.")
+    expired = CommandError("The pause ran out while this command was held up. Run it again.")
     if not partition_counts.request_pause(conn, slot, request, topic):
         raise CommandError("Another `relayd repartition` is running. Try again once it has ended.")
 
     def while_paused(obstacle: Callable[[], str | None]) -> str | None:
         if not partition_counts.extend(conn, slot, request):
-            raise lapsed
+            raise expired
         return obstacle()
 
     def still_sending() -> str | None:
-        """A relay that takes the slot from now on finds the request before it sends anything."""
+        """A relay that becomes leader from now on sees the request before it sends anything."""
         found = require_set_up(conn, slot).repartition
         drained = (found and found.drained) or read_server(conn, slot).leader_pid is None
         return None if drained else "the relay is still sending to the topic"
@@ -91,7 +91,7 @@ def _switch(
         _wait(lambda: while_paused(lambda: consumers.obstacle(ends)), deadline)
         with conn.transaction():
             if not partition_counts.withdraw(conn, slot, request):
-                raise lapsed
+                raise expired
             partition_counts.save_counts(conn, slot, {topic: count})
     finally:
         if not conn.closed:
@@ -103,7 +103,7 @@ def _wait(obstacle: Callable[[], str | None], deadline: float) -> None:
     while found := obstacle():
         if time.monotonic() > deadline:
             raise CommandError(
-                f"Gave up waiting, because {found}. Nothing was changed. Run it again, or raise --timeout.",
+                f"Gave up waiting, because {found}. Nothing was changed. Run it again, or raise --timeout."
             )
         if time.monotonic() - logged_at > LOG_INTERVAL:
             logged_at = time.monotonic()

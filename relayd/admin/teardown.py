@@ -1,7 +1,7 @@
 """Removing the slot and what else relayd made for it. The outbox and the events' topics are never touched.
 
-The record is marked first and removed last, so a teardown that is interrupted keeps relays from starting, and can
-be run again. Only the slot itself must go: whatever else cannot be removed is reported, and holds nothing up.
+The slot state is marked first and removed last, so an interrupted teardown keeps relays from starting, and can
+be run again. Only the slot itself must go: anything else that cannot be removed is reported and skipped.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from relayd.admin import emit_function
 from relayd.errors import CommandError, Fault, NeedsOperator, Reason, Transient
 from relayd.kafka.admin import TIMEOUT, Cluster
 from relayd.kafka.inspection import reach
-from relayd.postgres import drift
+from relayd.postgres import drift, slot_peek
 from relayd.postgres.catalog import lock_key, read_catalog, read_slot
 from relayd.postgres.connection import Connection, describe
 from relayd.postgres.migrations import own_tables
@@ -25,15 +25,6 @@ from relayd.settings.model import Settings
 
 BEGUN = "A teardown of this slot was begun. Run `relayd teardown` again to finish it."
 
-# An Insert frame starts with its table's oid. A Message frame has a flag, a position and then its prefix.
-_PEEK = """
-SELECT count(*), count(*) FILTER (WHERE substr(data, 1, 5) = ANY (%(inserts)s::bytea[])
-    OR substr(data, 1, 2) = '\\x4d01'
-    AND EXISTS (SELECT FROM unnest(%(prefixes)s::bytea[]) p WHERE substr(data, 11, length(p)) = p))
-FROM pg_logical_slot_peek_binary_changes(%(slot)s, NULL, %(limit)s::int,
-    'proto_version', '1', 'publication_names', quote_ident(%(publication)s), 'messages', 'true')
-"""
-
 
 class Step(NamedTuple):
     what: str
@@ -41,7 +32,7 @@ class Step(NamedTuple):
 
 
 class Teardown:
-    """Making one finds out what there is to remove, and changes nothing."""
+    """The constructor finds out what there is to remove, and changes nothing."""
 
     def __init__(self, conn: Connection, settings: Settings, slot_state: SlotState) -> None:
         self.kept: list[str] = []  # on purpose
@@ -57,17 +48,17 @@ class Teardown:
         return [
             *([f"slot {slot}"] if read_slot(self._conn, slot) else []),
             *([f"topic {self._topic}"] if self._cluster else []),
-            *(step.what for step in [*self._steps, *self._memory()]),
+            *(step.what for step in [*self._steps, *self._stored_state()]),
         ]
 
     def seize(self) -> None:
-        """Become the slot's holder, until the connection ends."""
+        """Take the slot lock, until the connection ends."""
         name = self._slot_state.slot
         free = self._conn.one("SELECT pg_try_advisory_lock(%s, %s)", lock_key(name))[0]
         if not free or ((slot := read_slot(self._conn, name)) and slot.active_pid):
             raise CommandError(
                 f"Slot {name} is in use. Stop every relay, standbys too, then run this again. "
-                "`relayd status` shows where the active one is.",
+                "`relayd status` shows where the active one is."
             )
         if slot and not slot.here:
             raise NeedsOperator(
@@ -77,17 +68,13 @@ class Teardown:
     def undelivered(self) -> list[str]:
         """What would be lost, or might be. Call after `seize`."""
         slot_state = read_slot_state(self._conn, self._slot_state.slot)
-        if (
-            slot_state is None
-            or (slot_state.open_gap and slot_state.open_gap.found == BEGUN)
-            or not slot_state.ready
-        ):
+        begun = slot_state and slot_state.open_gap and slot_state.open_gap.found == BEGUN
+        if slot_state is None or begun or not slot_state.ready:
             return []
         losses = []
-        if letters := self._conn.one(
-            "SELECT count(*) FROM relayd.dead_letters WHERE slot = %s", [slot_state.slot]
-        )[0]:
-            losses.append(f"Dead letters wait: {letters}. Retry or discard them with `relayd dead-letters`.")
+        query = "SELECT count(*) FROM relayd.dead_letters WHERE slot = %s"
+        if count := self._conn.one(query, [slot_state.slot])[0]:
+            losses.append(f"Dead letters wait: {count}. Retry or discard them with `relayd dead-letters`.")
         catalog = read_catalog(self._conn, self._settings)
         gaps = list(drift.gaps(self._settings, slot_state, catalog))
         gaps += drift.unstreamed_rows(slot_state, catalog)
@@ -96,35 +83,17 @@ class Teardown:
         elif (
             slot_state.resend
             or any(outbox.backfill for outbox in slot_state.outboxes)
-            or self._slot_has_events()
+            or slot_peek.has_events(self._conn, self._slot_state)
         ):
             losses.append(
                 "Some events are not yet delivered. Stop the writers, and run a relay until it catches up."
             )
         return losses
 
-    def _slot_has_events(self) -> bool:
-        outboxes = self._slot_state.outboxes
-        oids = [
-            oid for outbox in outboxes if outbox.table_oid for oid in (outbox.table_oid, *outbox.partitions)
-        ]
-        params = {
-            "slot": self._slot_state.slot,
-            "publication": self._slot_state.publication,
-            "inserts": [b"I" + oid.to_bytes(4) for oid in oids],
-            "prefixes": [outbox.source.encode() + b"\0" for outbox in outboxes if not outbox.table_oid],
-        }
-        limit = 100
-        while True:  # a little at first, since Postgres gathers the whole answer before it gives any
-            frames, events = self._conn.one(_PEEK, params | {"limit": limit})
-            if events or frames < limit:
-                return bool(events)
-            limit = min(frames * 10, 2**31 - 1)
-
     def run(self) -> list[str]:
         """Returns what was removed. Call after `seize`."""
         conn, name, removed = self._conn, self._slot_state.slot, []
-        with conn.transaction():  # a role that may not drop slots fails here, and leaves no mark
+        with conn.transaction():  # a role that may not drop slots fails here, and changes nothing
             open_gap(conn, name, "teardown", BEGUN)
             if read_slot(conn, name):
                 conn.execute("SELECT pg_drop_replication_slot(%s)", [name])
@@ -136,13 +105,13 @@ class Teardown:
             else:
                 removed.append(f"topic {self._topic}")
         with conn.transaction():
-            # As set-up of another slot does.
+            # Set-up of another slot takes the same lock.
             lock_schema(conn)
             conn.execute(
                 "UPDATE relayd.slots SET made_publication = true WHERE %s AND publication_oid = %s::oid",
                 [self._slot_state.made_publication, self._slot_state.publication_oid],
             )
-            removed += [step.what for step in [*self._steps, *self._memory()] if self._attempt(step)]
+            removed += [step.what for step in [*self._steps, *self._stored_state()] if self._attempt(step)]
         return removed
 
     def _attempt(self, step: Step) -> bool:
@@ -157,7 +126,7 @@ class Teardown:
         return True
 
     def _find_cursor_topic(self) -> Cluster | None:
-        """The cluster, if the topic is there and is known to be this server's and no original's."""
+        """The cluster, if the cursor topic exists and belongs to this server, not to one that it was copied from."""
         kafka = self._settings.kafka
         if kafka.cursor_topic:
             self.kept.append(
@@ -213,7 +182,7 @@ class Teardown:
         for name, signature in found.fetchall():
             yield Step(f"function {name}", [f"DROP FUNCTION {signature}"])
 
-    def _memory(self) -> Iterator[Step]:
+    def _stored_state(self) -> Iterator[Step]:
         """Nothing cascades: the outbox itself may be in this schema, and a user's view may depend on it."""
         conn, slot, tables = self._conn, self._slot_state.slot, own_tables(self._slot_state.format)[::-1]
         deletions = [
@@ -229,12 +198,10 @@ class Teardown:
             [slot, [f"relayd.{table}" for table in tables]],
         )
         drop = f"DROP TABLE {', '.join(f'relayd.{table}' for table in tables)}"
-        if last:
-            yield (
-                Step("relayd's tables", [drop])
-                if shared
-                else Step("schema relayd", [drop, "DROP SCHEMA relayd"])
-            )
+        if last and shared:
+            yield Step("relayd's tables", [drop])
+        elif last:
+            yield Step("schema relayd", [drop, "DROP SCHEMA relayd"])
 
 
 def find(conn: Connection, settings: Settings) -> Teardown | None:
@@ -245,7 +212,7 @@ def find(conn: Connection, settings: Settings) -> Teardown | None:
     if read_slot(conn, name):
         raise NeedsOperator(
             Reason.SLOT_UNKNOWN,
-            f"Slot {name} exists, but database {conn.info.dbname} has no record of it, so it may be another "
+            f"Slot {name} exists, but database {conn.info.dbname} has no state for it, so it may be another "
             f"program's. If you are sure that it is not: `SELECT pg_drop_replication_slot('{name}');`",
         )
     return None

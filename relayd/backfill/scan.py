@@ -1,4 +1,4 @@
-"""The rows that a backfill sends: those in the table, less those left out, less those that the stream will bring.
+"""The rows that a backfill sends: those in the table, except skipped ones and those that the stream will bring.
 
 The stream starts where the table joined, however much later the backfill runs. So it has every newer event,
 in commit order, even one whose row was deleted at once; and the backfill's rows are the same on each attempt.
@@ -24,7 +24,7 @@ from relayd.settings.model import Settings
 
 
 def start_streams(conn: Connection, slot_state: SlotState, lsn: int) -> SlotState:
-    """Commits from `lsn` on are the stream's to send, and earlier ones the backfill's."""
+    """The stream sends commits from `lsn` on, and the backfill sends earlier ones."""
     if not any(outbox.backfill for outbox in slot_state.outboxes):
         return slot_state
     query = "UPDATE relayd.outboxes SET start_lsn = %s WHERE slot = %s AND backfill AND start_lsn = '0/0'"
@@ -40,9 +40,9 @@ def existing_rows(
     with (
         closing(connect_for_reading(settings.postgres)) as conn,
         closing(SlotLock(settings.postgres)) as exporter,
-        exporter.cut(conn) as cut,
+        exporter.export_snapshot(conn) as snapshot,
     ):
-        exporter.drop(cut)
+        exporter.drop(snapshot)
         exporter.close()
         table = read_table(conn, config.table or "")
         if table is None or table.oid != outbox.table_oid:
@@ -51,15 +51,14 @@ def existing_rows(
         ordered = Ordered.of(conn, outbox.name, config, table, needed=True)
         identity = identity_columns(conn, table, config)
         identify = itemgetter(*(at for at, column in enumerate(table.columns) if column.name in identity))
-        with unconfirmed_rows(settings, slot_state, {outbox.name: table}, cut.lsn) as unconfirmed:
+        with unconfirmed_rows(settings, slot_state, {outbox.name: table}, snapshot.lsn) as unconfirmed:
             streamed = Digests(hash(identify(row)) for _, row in unconfirmed)
         skipped = skipped_rows(conn, slot_state.slot, outbox, table)
 
         def read(where: str) -> Iterator[list[Row]]:
             conditions = [f"NOT ({skipped.condition})", where]
-            return pages(
-                conn, ordered.select(quoted(identity[0]), column, join=skipped.join, where=conditions)
-            )
+            query = ordered.select(quoted(identity[0]), column, join=skipped.join, where=conditions)
+            return pages(conn, query)
 
         column, rest = f"{table.name}.{ordered.column}", "true"
         if progress.rows:

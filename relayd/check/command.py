@@ -1,6 +1,6 @@
 """`relayd check`: everything that would stop the relay or put events at risk, found without changing anything.
 
-What is fatal is judged by the code that `relayd run` uses.
+Fatal problems are found by the same code that `relayd run` uses.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,7 @@ from relayd.check.findings import Finding, Findings
 from relayd.check.sample import Sample
 from relayd.errors import NeedsOperator
 from relayd.kafka.admin import Cluster
-from relayd.kafka.inspection import is_settled, reach
+from relayd.kafka.inspection import has_no_open_transaction, reach
 from relayd.postgres.catalog import read_server, read_slot
 from relayd.postgres.connection import Connection, connect
 from relayd.postgres.partition_counts import Count, read_counts
@@ -22,12 +22,8 @@ from relayd.settings.model import Settings
 
 
 def examine(settings: Settings) -> list[Finding]:
-    of_postgres, of_kafka, sample, slot_state = (
-        Findings("postgres"),
-        Findings("kafka"),
-        Sample(settings),
-        None,
-    )
+    of_postgres, of_kafka = Findings("postgres"), Findings("kafka")
+    sample, slot_state = Sample(settings), None
     counts: dict[str, Count] = {}
     with ThreadPoolExecutor() as pool, ExitStack() as stack:
         reaching = pool.submit(reach, settings.kafka)
@@ -52,14 +48,13 @@ def _resume(conn: Connection, settings: Settings, slot_state: SlotState, cluster
         identity = slot_lock.identify()
     try:
         checkpoints.require_original(identity)
-        # Behind a dead relay's open transaction, the newest checkpoint has to do. It is no earlier than the true one.
-        committed = not checkpoints.topic or is_settled(cluster, checkpoints.address.topic)
+        # If a dead relay left a transaction open, use the newest checkpoint. It is no earlier than the committed one.
+        committed = not checkpoints.topic or has_no_open_transaction(cluster, checkpoints.address.topic)
         stored = checkpoints.current(settings.kafka.stall_timeout) if committed else checkpoints.newest
         resume.resume_point(conn, slot_state, identity, stored)
     except NeedsOperator:
-        if not _is_streaming(
-            conn, slot_state
-        ):  # one that started meanwhile has moved both the slot and the checkpoint
+        # A relay that started meanwhile has moved both the slot and the checkpoint.
+        if not _is_streaming(conn, slot_state):
             raise
 
 

@@ -3,7 +3,6 @@
 from contextlib import closing, suppress
 
 import psycopg
-from psycopg import sql
 
 from relayd.check import server
 from relayd.check.findings import Findings
@@ -12,6 +11,7 @@ from relayd.errors import Transient
 from relayd.postgres import drift, migrations, partitions, provision
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, connect
+from relayd.postgres.rows import quoted
 from relayd.postgres.schema import VERSION, SlotState, read_slot_state
 from relayd.retention.sweep import droppable_partitions
 from relayd.settings.model import Settings
@@ -43,9 +43,8 @@ def examine(conn: Connection, settings: Settings, sample: Sample, findings: Find
                 _table(conn, settings, name, table, role, sample, findings)
     with findings.noting_faults():
         migrations.require_allowed(conn)
-    for outbox, table in (
-        partitions.to_review(slot_state, catalog) if slot_state and slot_state.format == VERSION else ()
-    ):
+    current = slot_state if slot_state and slot_state.format == VERSION else None
+    for outbox, table in partitions.to_review(current, catalog):
         with suppress(psycopg.errors.LockNotAvailable):
             for name in sorted(leaf.name for leaf in partitions.suspects(conn, outbox, table).values()):
                 findings.warn(
@@ -94,7 +93,7 @@ def _may_see_tables(conn: Connection, settings: Settings, role: str, findings: F
 
 
 def _streaming(conn: Connection, settings: Settings, catalog: Catalog, role: str, findings: Findings) -> None:
-    """By trying it, since hosted services grant the right in ways of their own."""
+    """Try a replication connection, since hosted services grant the right in ways of their own."""
     (senders, used) = conn.one(
         "SELECT current_setting('max_wal_senders')::int, (SELECT count(*) FROM pg_stat_replication)"
     )
@@ -128,7 +127,7 @@ def _set_up(
         )
         return
     if slot_state is None:
-        provision.require_adoption_settled(settings, catalog, adopt=False)
+        provision.require_valid_adoption(settings, catalog, adopt=False)
     # Set-up makes a temporary slot, and copies the real one from it.
     needed = 1 if catalog.slot else 2
     slots, used = conn.one(
@@ -153,7 +152,7 @@ def _set_up(
         )
     for name in joining:
         with findings.noting_faults(), suppress(psycopg.errors.LockNotAvailable):
-            provision.judge_rows(conn, settings, present, [name], quick=True)
+            provision.check_existing_rows(conn, settings, present, [name], quick=True)
             provision.check_backfills(conn, settings, present, [name])
 
 
@@ -231,8 +230,7 @@ def _pruning(conn: Connection, table: Table, column: str, findings: Findings) ->
         findings.warn(
             "retention",
             f"Each search for old rows reads all {format_bytes(size)} of {table.name}. An index spares that:",
-            f"CREATE INDEX {'CONCURRENTLY ' * (table.kind == 'r')}ON {table.name} "
-            f"({sql.Identifier(column).as_string()});",
+            f"CREATE INDEX {'CONCURRENTLY ' * (table.kind == 'r')}ON {table.name} ({quoted(column)});",
         )
 
 

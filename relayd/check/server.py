@@ -1,4 +1,4 @@
-"""What about the Postgres server could cost the slot, the disk or events, though the relay runs."""
+"""Server settings and conditions that let the relay run, but put the slot, the disk or events at risk."""
 
 import ipaddress
 import re
@@ -40,7 +40,7 @@ def version_and_link(conn: Connection, findings: Findings) -> None:
             "The server's certificate is not checked, so others on the network could read events and the password. "
             "Add sslmode=verify-full and sslrootcert=FILE to postgres.dsn.",
         )
-    if info.parameter_status("server_encoding") == "SQL_ASCII":
+    if conn.is_sql_ascii:
         findings.warn(
             "encoding",
             "The database's encoding is SQL_ASCII, so it accepts text that is not UTF-8, and relayd sends those "
@@ -103,11 +103,8 @@ def _slot(conn: Connection, name: str, catalog: Catalog, findings: Findings) -> 
     held = catalog.retained_bytes or 0
     found = f"Slot {name} holds {format_bytes(held)} of WAL, and {'is' if slot.active_pid else 'is not'} being read."
     left = Headroom().measure(conn, catalog)
-    if (
-        left is not None
-        and left < LITTLE_HEADROOM
-        and (not slot.active_pid or held > (slot.safe_wal_size or 0))
-    ):
+    at_risk = not slot.active_pid or held > (slot.safe_wal_size or 0)
+    if left is not None and left < LITTLE_HEADROOM and at_risk:
         when = f"in about {format_seconds(left)}" if left else "at the next checkpoint"
         fix = "Get a relay streaming, or raise max_slot_wal_keep_size at once."
         findings.warn("slot", f"{found} Unless it moves, it is invalidated {when}. {fix}")
@@ -118,11 +115,8 @@ def _slot(conn: Connection, name: str, catalog: Catalog, findings: Findings) -> 
 
 
 def _failover(conn: Connection, name: str, catalog: Catalog, findings: Findings) -> None:
-    physical: dict[str, bool] = dict(
-        conn.execute(
-            "SELECT slot_name, active FROM pg_replication_slots WHERE slot_type = 'physical'"
-        ).fetchall()
-    )
+    query = "SELECT slot_name, active FROM pg_replication_slots WHERE slot_type = 'physical'"
+    physical: dict[str, bool] = dict(conn.execute(query).fetchall())
     listed, slotless = conn.one(
         """SELECT current_setting('synchronized_standby_slots', true),
                   EXISTS (SELECT FROM pg_stat_replication JOIN pg_stat_activity a USING (pid) WHERE a.datid IS NULL)"""
@@ -168,7 +162,7 @@ def _failover(conn: Connection, name: str, catalog: Catalog, findings: Findings)
 
 
 def _transactions(conn: Connection, catalog: Catalog, findings: Findings) -> None:
-    """When another role's transaction began is hidden, but its effect on the slot is not."""
+    """Warn of long transactions. Another role's start time is hidden, so the slot's retained WAL stands in for it."""
     slot = catalog.slot
     pinned = slot and not slot.invalid and slot.confirmed_lsn - slot.restart_lsn > MUCH_WAL
     writers = conn.execute(

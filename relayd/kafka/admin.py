@@ -25,7 +25,7 @@ REPLICAS = 3
 LARGEST_REQUEST = 100_000_000  # just under what a broker reads by default
 TIMEOUT = 10.0
 _FRAMING = 128  # a batch's header and one record's, with room to spare
-_TIMESTAMP_MARGIN = 120_000  # milliseconds: facts age, and a record waits, before the broker judges it
+_TIMESTAMP_MARGIN = 120_000  # ms: metadata ages, and a record waits, before the broker checks it
 
 
 class Cluster:
@@ -57,21 +57,22 @@ class Cluster:
                 )
 
     def describe(self, names: Collection[str]) -> dict[str, TopicStatus]:
-        """What each topic takes, or why it takes nothing. An outage raises, and is never a verdict."""
+        """Each topic's limits, or its rejection. An outage raises, and is never a rejection."""
         if not names:
             return {}
-        topics = self.admin.describe_topics(
-            TopicCollection(list(names)), include_authorized_operations=True, request_timeout=TIMEOUT
-        )
-        configs = self.admin.describe_configs(
-            [ConfigResource(ResourceType.TOPIC, name) for name in names], request_timeout=TIMEOUT
-        )
-        return {
-            resource.name: self._verdict(resource.name, topics[resource.name], config)
-            for resource, config in configs.items()
-        }
+        topics, configs = self.describe_topics(names), self._describe_configs(ResourceType.TOPIC, names)
+        return {name: self._status(name, topics[name], config) for name, config in configs.items()}
 
-    def _verdict(self, name: str, described: Future[Any], configured: Future[Any]) -> TopicStatus:
+    def describe_topics(self, names: Collection[str]) -> dict[str, Future[Any]]:
+        topics = TopicCollection(list(names))
+        return self.admin.describe_topics(topics, include_authorized_operations=True, request_timeout=TIMEOUT)
+
+    def _describe_configs(self, kind: ResourceType, names: Collection[str]) -> dict[str, Future[Any]]:
+        resources = [ConfigResource(kind, name) for name in names]
+        answers = self.admin.describe_configs(resources, request_timeout=TIMEOUT)
+        return {resource.name: answer for resource, answer in answers.items()}
+
+    def _status(self, name: str, described: Future[Any], configured: Future[Any]) -> TopicStatus:
         try:
             topic = described.result()
             allowed = topic.authorized_operations
@@ -86,13 +87,12 @@ class Cluster:
         before, after = (
             int(config.get(f"message.timestamp.{side}.max.ms") or 2**63) for side in ("before", "after")
         )
+        timestamps = range(now - before + min(_TIMESTAMP_MARGIN, before // 2), now + after)
         return TopicInfo(
             len(topic.partitions),
             min(int(config.get("max.message.bytes") or 1_048_588), self._largest) - _FRAMING,
             "compact" in (config.get("cleanup.policy") or ""),
-            range(2**63)
-            if config.get("message.timestamp.type") == "LogAppendTime"
-            else range(now - before + min(_TIMESTAMP_MARGIN, before // 2), now + after),
+            range(2**63) if config.get("message.timestamp.type") == "LogAppendTime" else timestamps,
             "delete" in (config.get("cleanup.policy") or "delete"),
             str(topic.topic_id),
         )
@@ -110,21 +110,18 @@ class Cluster:
         raise classify(error)
 
     def configs(self, kind: ResourceType, names: Collection[str]) -> dict[str, dict[str, str]]:
-        answers = self.admin.describe_configs(
-            [ConfigResource(kind, name) for name in names], request_timeout=TIMEOUT
-        )
         return {
-            resource.name: {key: e.value for key, e in answer.result().items() if e.value is not None}
-            for resource, answer in answers.items()
+            name: {key: entry.value for key, entry in answer.result().items() if entry.value is not None}
+            for name, answer in self._describe_configs(kind, names).items()
         }
 
     def broker_config(self) -> dict[str, str]:
-        """That of one broker. Empty if this principal may not see it."""
+        """One broker's config. Empty if this principal may not see it."""
         broker = str(self.admin.describe_cluster(request_timeout=TIMEOUT).result().nodes[0].id)
         try:
             return self.configs(ResourceType.BROKER, [broker])[broker]
         except KafkaException as failure:
-            if failure.args[0].code() < 0:  # the client's own: no broker answered
+            if failure.args[0].code() < 0:  # a client-side error: no broker answered
                 raise
             return {}
 
@@ -133,19 +130,19 @@ class Cluster:
         reserved = Rejection(
             Reason.ILLEGAL_TOPIC, f"topics that start with {CURSOR_TOPIC_PREFIX} are relayd's own"
         )
-        verdicts: dict[str, TopicStatus] = {n: reserved for n in names if n.startswith(CURSOR_TOPIC_PREFIX)}
-        verdicts |= self.describe([name for name in names if name not in verdicts])
-        missing = _missing_among(verdicts)
+        statuses: dict[str, TopicStatus] = {n: reserved for n in names if n.startswith(CURSOR_TOPIC_PREFIX)}
+        statuses |= self.describe([name for name in names if name not in statuses])
+        missing = missing_among(statuses)
         if not (missing and self.creates_topics()):
-            return verdicts
+            return statuses
         errors = self.create(missing)
         for name, error in errors.items():
             detail = f"topic {name} does not exist, and relayd could not create it: {error.str()}"
-            verdicts[name] = Rejection(Reason.MISSING_TOPIC, detail)
-        return verdicts | self.await_topics([name for name in missing if name not in errors])
+            statuses[name] = Rejection(Reason.MISSING_TOPIC, detail)
+        return statuses | self.await_topics([name for name in missing if name not in errors])
 
     def creates_topics(self) -> bool:
-        """relayd does so in place of a broker that would, since Kafka's own default is a single replica."""
+        """If the broker would auto-create them, relayd does it instead, since Kafka's default is one replica."""
         wanted = self.settings.create_topics
         return bool(wanted) or self.broker_config().get("auto.create.topics.enable") != "false"
 
@@ -193,7 +190,7 @@ class Cluster:
                     log.info("topic created", topic=topic.topic, replicas=topic.replication_factor)
             except KafkaException as failure:
                 error = failure.args[0]
-                if error.code() < 0:  # the client's own: no broker answered
+                if error.code() < 0:  # a client-side error: no broker answered
                     raise classify(error) from None
                 if error.code() != KafkaError.TOPIC_ALREADY_EXISTS:
                     errors[topic.topic] = error
@@ -201,22 +198,22 @@ class Cluster:
 
     def await_topics(self, names: Collection[str]) -> dict[str, TopicStatus]:
         deadline = time.monotonic() + TIMEOUT
-        verdicts = self.describe(names)
-        while (missing := _missing_among(verdicts)) and time.monotonic() < deadline:
+        statuses = self.describe(names)
+        while (missing := missing_among(statuses)) and time.monotonic() < deadline:
             time.sleep(0.02)
-            verdicts |= self.describe(missing)
-        return verdicts
+            statuses |= self.describe(missing)
+        return statuses
 
 
-def for_delivery(name: str, verdict: TopicStatus, delivery: str) -> TopicStatus:
-    """Only a transaction can fence a relay that was paused, whose late repeat compaction would keep for good."""
-    if isinstance(verdict, TopicInfo) and verdict.compacted and delivery != "exactly_once":
+def for_delivery(name: str, status: TopicStatus, delivery: str) -> TopicStatus:
+    """Compacted topics need exactly-once: only a transaction fences a paused relay, whose late repeat would stay."""
+    if isinstance(status, TopicInfo) and status.compacted and delivery != "exactly_once":
         return Rejection(
             Reason.COMPACTED_TOPIC,
             f"topic {name} is compacted, so a repeat that arrives late would stay as its key's last value; "
             "set `delivery: exactly_once`",
         )
-    return verdict
+    return status
 
 
 def _refused_for(errors: Mapping[str, KafkaError], *codes: int) -> list[str]:
@@ -235,7 +232,7 @@ def _not_authorized(name: str) -> Rejection:
     )
 
 
-def _missing_among(verdicts: Mapping[str, TopicStatus]) -> list[str]:
+def missing_among(statuses: Mapping[str, TopicStatus]) -> list[str]:
     return [
-        name for name, v in verdicts.items() if isinstance(v, Rejection) and v.cause == Reason.MISSING_TOPIC
+        name for name, v in statuses.items() if isinstance(v, Rejection) and v.cause == Reason.MISSING_TOPIC
     ]

@@ -11,14 +11,11 @@ from relayd.settings.model import KafkaSettings
 
 log = structlog.get_logger()
 
-_NOT_AUTHORIZED = (
-    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
-    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
-)
+_NOT_AUTHORIZED = KafkaError.CLUSTER_AUTHORIZATION_FAILED, KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
 
 
 class Diagnostics:
-    """Takes one client's logs and errors. Calls only time out, so the last error is what explains them."""
+    """Collects one client's logs and errors. A failed call only times out, so the last error explains it."""
 
     def __init__(self) -> None:
         self.last_error: KafkaError | None = None
@@ -26,7 +23,7 @@ class Diagnostics:
         self.all_down = False  # at some point, every known broker had failed
 
     def log(self, level: int, _format: str, facility: str, _client: str, message: str) -> None:
-        # One set of properties serves all clients, hence CONFWARN. FAIL comes again as an error.
+        # CONFWARN comes from sharing properties among all clients. FAIL is also reported as an error.
         if facility not in ("CONFWARN", "FAIL"):
             log.log(level, "librdkafka", facility=facility, detail=message)
 
@@ -80,12 +77,10 @@ def consumer_settings(settings: KafkaSettings, diagnostics: Diagnostics, group: 
 
 
 def classify(error: KafkaError) -> Fault:
-    """Credentials, certificates and cluster-wide rights need an operator. A fresh producer settles the rest."""
+    """Credentials, certificates and cluster-wide ACLs need an operator. A new producer fixes the rest."""
     code, text = error.code(), error.str()
-    if (
-        code in (KafkaError._AUTHENTICATION, KafkaError.SASL_AUTHENTICATION_FAILED)
-        and "Disconnected" not in text
-    ):
+    unauthenticated = code in (KafkaError._AUTHENTICATION, KafkaError.SASL_AUTHENTICATION_FAILED)
+    if unauthenticated and "Disconnected" not in text:
         return NeedsOperator(
             Reason.KAFKA_REFUSED,
             f"Kafka refused relayd's credentials: {text}. Check kafka.username, kafka.password and sasl.mechanism.",

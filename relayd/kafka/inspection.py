@@ -5,15 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from typing import NamedTuple
 
-from confluent_kafka import (
-    OFFSET_BEGINNING,
-    Consumer,
-    KafkaError,
-    KafkaException,
-    Producer,
-    TopicCollection,
-    TopicPartition,
-)
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AclOperation, ResourceType
 
 from relayd.errors import Transient
@@ -29,11 +21,12 @@ class Health(NamedTuple):
     replicas: int  # of its worst partition
     in_sync: int
     readable: bool
-    config: dict[str, str]
+    min_in_sync: int
+    unclean_election: bool
 
 
 def reach(settings: KafkaSettings) -> Cluster:
-    """Gives up early if every broker has refused, and late if they are only slow."""
+    """Connect. Gives up early if every broker has refused, and waits longer if they are only slow."""
     cluster = Cluster(settings)
     try:
         cluster.require_reachable(0.3)
@@ -48,9 +41,7 @@ def health(cluster: Cluster, names: Collection[str]) -> dict[str, Health]:
     """Of topics that `Cluster.describe` found usable."""
     if not names:
         return {}
-    topics = cluster.admin.describe_topics(
-        TopicCollection(list(names)), include_authorized_operations=True, request_timeout=TIMEOUT
-    )
+    topics = cluster.describe_topics(names)
     found = {}
     for name, config in cluster.configs(ResourceType.TOPIC, names).items():
         topic = topics[name].result()
@@ -59,18 +50,19 @@ def health(cluster: Cluster, names: Collection[str]) -> dict[str, Health]:
             min(len(partition.replicas) for partition in topic.partitions),
             min(len(partition.isr) if partition.leader else 0 for partition in topic.partitions),
             bool(allowed & {AclOperation.READ, AclOperation.ALL}),
-            config,
+            int(config.get("min.insync.replicas", 1)),
+            config.get("unclean.leader.election.enable") == "true",
         )
     return found
 
 
-def is_settled(cluster: Cluster, topic: str) -> bool:
+def has_no_open_transaction(cluster: Cluster, topic: str) -> bool:
     """Whether the first partition has no open transaction, for which a committed reader would wait."""
     return offsets(cluster, {topic: 1}, end=True, committed=True) == offsets(cluster, {topic: 1}, end=True)
 
 
-def transaction_refusal(settings: KafkaSettings, transactional_id: str) -> KafkaError | None:
-    """The id must be no relay's, or that relay is fenced."""
+def transaction_error(settings: KafkaSettings, transactional_id: str) -> KafkaError | None:
+    """Try to start a transactional producer. The id must not be a relay's, or that relay is fenced."""
     producer = Producer(
         client_settings(settings, Diagnostics())
         | {"transactional.id": transactional_id, "enable.sparse.connections": False}
@@ -92,7 +84,7 @@ def oldest_keys(settings: KafkaSettings, partitions: Mapping[str, int]) -> Itera
         "queued.max.messages.kbytes": 4096,
     }
     with closing(Consumer(config)) as consumer:
-        consumer.list_topics(timeout=TIMEOUT)  # likewise
+        consumer.list_topics(timeout=TIMEOUT)  # with no connection yet, it would wait half a second
         consumer.assign([TopicPartition(*place, OFFSET_BEGINNING) for place in unseen])
         deadline = time.monotonic() + LONGEST_WAIT
         while unseen and time.monotonic() < deadline:

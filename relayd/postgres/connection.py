@@ -2,16 +2,19 @@
 
 import os
 import re
+from collections.abc import Generator
 from functools import cached_property
 from typing import Any
 
 import psycopg
-from psycopg import sql
+from psycopg import generators, pq, sql
 from psycopg.abc import RV, PQGen
+from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import TupleRow
 
 from relayd.errors import Fault, NeedsOperator, Reason, Transient
+from relayd.mapping import type_oids
 from relayd.settings.model import PostgresSettings
 
 # Each applies unless the DSN or libpq's own variable says otherwise.
@@ -40,7 +43,7 @@ _SESSION = {
     "idle_session_timeout": "0",
 }
 
-# libpq gives no SQLSTATE for a refused connection. In another language these are retried, and logged each time.
+# libpq gives no SQLSTATE for a refused connection. Translated messages do not match, and are retried.
 _REFUSALS = {
     r"authentication failed|no password supplied": "Check the user in postgres.dsn, and postgres.password.",
     r"pg_hba\.conf": "Let this host, user and database in through pg_hba.conf.",
@@ -52,6 +55,7 @@ _REFUSALS = {
     r"permission denied for database": "Have a DBA run `GRANT CONNECT ON DATABASE {database} TO {role};`.",
 }
 _FULL = r"too many|slots are reserved"
+_CHUNK_ROWS = 64
 
 
 class ServerFull(Transient):
@@ -78,6 +82,32 @@ class Connection(psycopg.Connection[TupleRow]):
         assert row is not None
         return row
 
+    def raw_chunks(self, query: str, *, binary: bool) -> Generator[list[TupleRow], None, None]:
+        """Run one statement, and yield its rows undecoded as they arrive. Stopping early closes the connection."""
+        pgconn, loader, error = self.pgconn, Transformer(), None
+        try:
+            pgconn.send_query_params(query.encode(), None, result_format=pq.Format(binary))
+            pgconn.set_chunked_rows_mode(_CHUNK_ROWS)
+            self.wait(generators.send(pgconn))
+            while (result := self.wait(generators.fetch(pgconn))) is not None:
+                if result.status == pq.ExecStatus.FATAL_ERROR:
+                    error = error or error_of(result)
+                elif result.ntuples:
+                    loader.set_pgresult(result, set_loaders=False)
+                    # The binary bytea loader copies a value's bytes unchanged.
+                    loader.set_loader_types([type_oids.BYTEA] * result.nfields, pq.Format.BINARY)
+                    yield loader.load_rows(0, result.ntuples, tuple)
+        except BaseException:
+            self.close()
+            raise
+        if error:
+            raise error
+
+    @property
+    def is_sql_ascii(self) -> bool:
+        """Whether the database accepts text that is not valid UTF-8."""
+        return self.info.parameter_status("server_encoding") == "SQL_ASCII"
+
     @cached_property
     def system_id(self) -> str | None:
         """The cluster's system identifier, unless a hosted service withholds it."""
@@ -89,7 +119,7 @@ class Connection(psycopg.Connection[TupleRow]):
 
     @cached_property
     def instance(self) -> str:
-        """Names this database on this running server. No copy of the data has the same; nor has a restart."""
+        """Identifies this database on this running server. A copy or a restart has another value."""
         query = """SELECT extract(epoch FROM pg_postmaster_start_time()) || '/' || oid
                    FROM pg_database WHERE datname = current_database()"""
         return str(self.one(query)[0])
@@ -104,7 +134,7 @@ class Connection(psycopg.Connection[TupleRow]):
 def connect(
     settings: PostgresSettings, *, replication: bool = False, answer_timeout: float | None = None
 ) -> Connection:
-    """An autocommit connection to the primary. With `patience`, no statement is waited for longer than that."""
+    """An autocommit connection to the primary. `answer_timeout` limits the wait for each statement."""
     params: dict[str, Any] = conninfo_to_dict(settings.dsn.get_secret_value())
     for name, (variable, value) in _DEFAULTS.items():
         if variable not in os.environ:
@@ -143,13 +173,17 @@ def stream_name(slot: str) -> str:
     return f"relayd:{slot}"[:63]
 
 
+def error_of(result: pq.abc.PGresult) -> psycopg.Error:
+    return psycopg.errors.error_from_result(result, "utf-8")
+
+
 def describe(error: psycopg.Error) -> str:
     """The error's first line only: its detail and context can quote a row."""
     return error.diag.message_primary or " ".join(str(error).split())
 
 
 def classify(error: psycopg.Error) -> Fault:
-    """Connection trouble, shutdowns, conflicts and busy objects pass by themselves. Nothing else does."""
+    """Connection errors, shutdowns, conflicts and busy objects are transient. The rest need an operator."""
     state = error.sqlstate
     if state is None or state.startswith(("08", "25", "40", "57", "53300", "55006", "55P03")):
         return Transient(Reason.POSTGRES, f"Postgres: {describe(error)}")

@@ -1,8 +1,8 @@
 """Finding rows that entered an outbox without passing through the WAL.
 
 There are two ways: attaching a table that has rows, and loading a partition while it is unlogged. Each changes the
-partition's `Leaf`. The relay confirms nothing while a leaf differs from its record, so the slot is still before
-the change when it is reviewed here. A changed leaf is accepted if any of these holds:
+partition's `Leaf`. The relay confirms nothing while a leaf differs from the slot state, so the slot is still
+before the change when it is reviewed here. A changed leaf is accepted if any of these holds:
 
 - It was created as a partition, and has not been rewritten.
 - It was only rewritten, by something that cannot add rows: VACUUM FULL, CLUSTER, TRUNCATE or pg_repack.
@@ -13,7 +13,7 @@ Any other is recorded as doubted, which halts the relay until an operator decide
 """
 
 from collections.abc import Iterable, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from operator import itemgetter
 
 import msgspec
@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from relayd.postgres.catalog import Catalog, Leaf, Table
 from relayd.postgres.connection import Connection
 from relayd.postgres.digests import Digests
-from relayd.postgres.rows import Ordered, connect_for_reading, identity_columns, lock, pages
+from relayd.postgres.rows import Ordered, identity_columns, lock, pages, read_snapshot
 from relayd.postgres.schema import OutboxState, SlotState
 from relayd.postgres.slot_peek import past_every_commit, unconfirmed_rows
 from relayd.settings.model import Settings
@@ -59,7 +59,7 @@ def changed(outbox: OutboxState, table: Table) -> dict[int, Leaf]:
 
 
 def doubted(outbox: OutboxState, table: Table) -> dict[int, Leaf]:
-    """Those that are still attached. In another cluster, only the names are the same."""
+    """The doubted leaves that are still attached. On another cluster, they are matched by name."""
     recorded = {oid: leaf.name for oid, leaf in outbox.leaves.items() if leaf.doubted}
     if table.oid == outbox.table_oid:
         return {oid: table.leaves[oid] for oid in recorded.keys() & table.leaves.keys()}
@@ -76,7 +76,7 @@ def to_review(slot_state: SlotState | None, catalog: Catalog) -> list[tuple[Outb
 
 
 def suspects(conn: Connection, outbox: OutboxState, table: Table) -> dict[int, Leaf]:
-    """The changed leaves that only their rows can clear. This writes nothing."""
+    """The changed leaves whose rows must be checked against the slot. This writes nothing."""
     reviewed = {step for leaf in outbox.leaves.values() for step in leaf.attachment.split()}
 
     def created_as_partition(step: str) -> bool:
@@ -92,21 +92,20 @@ def suspects(conn: Connection, outbox: OutboxState, table: Table) -> dict[int, L
     return {
         oid: leaf
         for oid, leaf in changed(outbox, table).items()
-        # The size needs no rights, and cannot overlook a row that is yet to commit.
+        # Checking the size needs no privileges, and counts uncommitted rows too.
         if not is_clear(oid, leaf, outbox.leaves.get(oid))
         and conn.one("SELECT pg_relation_size(%s::oid)", [oid])[0]
     }
 
 
 def _rewritten_by_alter_table(conn: Connection, table: Table, oid: int, before: Leaf, leaf: Leaf) -> bool:
-    """SET LOGGED is such a rewrite. Afterwards, nothing tells it from another, such as a change of a column's type."""
+    """SET LOGGED is such a rewrite, and afterwards looks like any other, such as a column type change."""
     if leaf.filenode == before.filenode:
         return False
     if leaf.toast:  # VACUUM FULL, CLUSTER and TRUNCATE keep the TOAST table
         return leaf.toast != before.toast and not conn.execute(_TOAST_FROM_REPACK, [leaf.toast]).rowcount
-    with suppress(
-        psycopg.errors.InsufficientPrivilege
-    ):  # only ALTER TABLE gives the rows its own transaction id
+    # Only ALTER TABLE gives the rows its own transaction id.
+    with suppress(psycopg.errors.InsufficientPrivilege):
         rewriter = f"(SELECT xmin FROM pg_class WHERE oid = {oid})"
         query = f"SELECT EXISTS (SELECT FROM {table.name} WHERE {_in_leaf(conn, oid)} AND xmin = {rewriter})"
         return bool(conn.one(query.encode())[0])
@@ -114,7 +113,7 @@ def _rewritten_by_alter_table(conn: Connection, table: Table, oid: int, before: 
 
 
 def _in_leaf(conn: Connection, oid: int) -> str:
-    """A condition on the root, since the role may have no rights on the partition. The bounds spare the others."""
+    """Selects a leaf's rows through the root, as the role may lack rights on the leaf. The bounds prune the rest."""
     (bounds,) = conn.one("SELECT pg_get_partition_constraintdef(%s::oid)", [oid])
     return f"tableoid = {oid} AND {bounds or 'true'}"
 
@@ -123,8 +122,7 @@ def _not_in_slot(
     conn: Connection, settings: Settings, slot_state: SlotState, name: str, table: Table, oids: Iterable[int]
 ) -> set[int]:
     """The leaves that have a row for which the slot has no insert."""
-    with closing(connect_for_reading(settings.postgres)) as reader, reader.transaction():
-        reader.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT")
+    with read_snapshot(settings.postgres) as reader:
         lock(reader, table)
         identity = identity_columns(reader, table, settings.outboxes[name])
         identify = itemgetter(*(at for at, column in enumerate(table.columns) if column.name in identity))
@@ -140,7 +138,7 @@ def _not_in_slot(
 
 
 def review(conn: Connection, settings: Settings, slot_state: SlotState, catalog: Catalog) -> None:
-    """Record each changed leaf, as accepted or as doubted. Only the slot's holder may."""
+    """Store each changed leaf as accepted or doubted. Only the leader may call this."""
     for outbox, table in to_review(slot_state, catalog):
         unclear = set(suspects(conn, outbox, table))
         with suppress(psycopg.errors.InsufficientPrivilege):

@@ -1,9 +1,9 @@
-"""Set-up: the publication, the slot and the record of both. Only the slot's holder runs it.
+"""Set-up: the publication, the slot and the slot state. Only the leader runs it.
 
-The order makes it safe to stop anywhere. The publication is committed before the slot exists, since the stream
-reads it as of each row. Rows are judged in the snapshot of a temporary slot, so a refusal leaves no slot behind.
-The verdict is recorded, the temporary slot is copied to the real one, and only then is the record marked ready:
-from that moment a missing slot is a lost one.
+The order makes it safe to stop anywhere. The publication is committed before the slot exists, since decoding
+reads it as of each row. Existing rows are checked in a temporary slot's snapshot, so a failed check leaves no
+slot behind. The slot state is stored, the temporary slot is copied to the real one, and only then is the state
+marked ready: from that moment a missing slot is a lost one.
 """
 
 import secrets
@@ -21,7 +21,7 @@ from relayd.postgres import migrations, partitions, schema, skipped_rows
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, describe
 from relayd.postgres.drift import match_outboxes, require_mappable, require_no_drift
-from relayd.postgres.rows import ORDER_COMMENT, Ordered, condition, identity_columns
+from relayd.postgres.rows import ORDER_COMMENT, Ordered, condition, identity_columns, quoted
 from relayd.postgres.schema import SlotState, read_slot_state, update_slot
 from relayd.postgres.slot_lock import SlotLock
 from relayd.settings.model import Settings
@@ -47,25 +47,24 @@ def provision(conn: Connection, slot_lock: SlotLock, settings: Settings, *, adop
     slot = settings.postgres.slot
     slot_state, catalog = read_slot_state(conn, slot), read_catalog(conn, settings)
     if slot_state and not slot_state.ready and catalog.slot is None:
-        conn.execute("DELETE FROM relayd.slots WHERE slot = %s", [slot])  # its verdicts were for another cut
+        conn.execute("DELETE FROM relayd.slots WHERE slot = %s", [slot])  # it was made for another snapshot
         made_publication, slot_state = slot_state.made_publication, None
     else:
         made_publication = catalog.publication is None
     require_no_drift(settings, slot_state, catalog)
     require_mappable(settings, catalog)
     if slot_state is None:
-        require_adoption_settled(settings, catalog, adopt)
+        require_valid_adoption(settings, catalog, adopt)
     else:
         migrations.migrate(conn)
-        _follow_changes(conn, settings, slot_state, catalog)
+        # Store the harmless changes: an outbox renamed in the config, a publication given to another owner.
+        follow_renames(conn, settings, slot_state, catalog)
+        if catalog.publication and catalog.publication.xmin != slot_state.publication_xmin:
+            update_slot(conn, slot, **publication_identity(catalog))
         slot_state = read_slot_state(conn, slot)
 
-    joining = [
-        name
-        for name in settings.outboxes
-        if not slot_state or name not in {o.name for o in slot_state.outboxes}
-    ]
-    if joining:
+    joined = {outbox.name for outbox in slot_state.outboxes} if slot_state else set()
+    if joining := [name for name in settings.outboxes if name not in joined]:
         _join(conn, slot_lock, settings, slot_state, joining, made_publication)
         slot_state, catalog = read_slot_state(conn, slot), read_catalog(conn, settings)
     assert slot_state is not None
@@ -75,17 +74,16 @@ def provision(conn: Connection, slot_lock: SlotLock, settings: Settings, *, adop
             slot_lock.enable_failover()
         update_slot(conn, slot, ready=True, created_lsn=format_lsn(catalog.slot.confirmed_lsn))
         log.info("slot ready", slot=slot, publication=slot_state.publication)
-        slot_state = read_slot_state(conn, slot)
-        assert slot_state is not None
+        slot_state = schema.require_set_up(conn, slot)
     return slot_state
 
 
-def require_adoption_settled(settings: Settings, catalog: Catalog, adopt: bool) -> None:
+def require_valid_adoption(settings: Settings, catalog: Catalog, adopt: bool) -> None:
     slot, publication = settings.postgres.slot, settings.postgres.publication
     if catalog.slot and not adopt:
         raise NeedsOperator(
             Reason.SLOT_UNKNOWN,
-            f"Slot {slot} exists, but relayd has no record of it, so it may be another program's. To take it "
+            f"Slot {slot} exists, but relayd has no state for it, so it may be another program's. To take it "
             "over, stop that program and run `relayd setup --adopt`. Otherwise set postgres.slot to another name.",
         )
     if adopt and not (catalog.slot and catalog.publication):
@@ -102,23 +100,14 @@ def require_adoption_settled(settings: Settings, catalog: Catalog, adopt: bool) 
         )
 
 
-def _follow_changes(conn: Connection, settings: Settings, slot_state: SlotState, catalog: Catalog) -> None:
-    """Record the harmless ones: an outbox renamed in the config, a publication given to another owner."""
-    follow_renames(conn, settings, slot_state, catalog)
-    if catalog.publication and catalog.publication.xmin != slot_state.publication_xmin:
-        update_slot(conn, slot_state.slot, **publication_identity(catalog))
-
-
 def follow_renames(conn: Connection, settings: Settings, slot_state: SlotState, catalog: Catalog) -> None:
     with conn.transaction():
         for old, new in match_outboxes(settings, slot_state, catalog).items():
             if old != new:
-                where = [new, slot_state.slot, old]
-                conn.execute("UPDATE relayd.outboxes SET name = %s WHERE slot = %s AND name = %s", where)
-                for table in ("dead_letters", "dead_letter_actions"):
-                    conn.execute(
-                        f"UPDATE relayd.{table} SET outbox = %s WHERE slot = %s AND outbox = %s", where
-                    )
+                params = [new, slot_state.slot, old]
+                conn.execute("UPDATE relayd.outboxes SET name = %s WHERE slot = %s AND name = %s", params)
+                for table in ("relayd.dead_letters", "relayd.dead_letter_actions"):
+                    conn.execute(f"UPDATE {table} SET outbox = %s WHERE slot = %s AND outbox = %s", params)
 
 
 def _join(
@@ -135,50 +124,40 @@ def _join(
         catalog = read_catalog(conn, settings)
         adopting = slot_state is None and catalog.slot is not None
         check_backfills(conn, settings, catalog, joining)
-        if not adopting:  # spare the database any change if the answer is plain already
-            judge_rows(conn, settings, catalog, joining, quick=True)
+        if not adopting:  # fail before changing anything, where the answer is already clear
+            check_existing_rows(conn, settings, catalog, joining, quick=True)
         run_or_explain(conn, needs_of(conn, settings, catalog).statements)
         migrations.migrate(conn)
         catalog = read_catalog(conn, settings)
         if slot_state:
             update_slot(conn, slot, **publication_identity(catalog))
 
-    cut, system_id = None, slot_lock.identify().system_id
+    snapshot, system_id = None, slot_lock.identify().system_id
     with ExitStack() as transaction:
         if adopting:
             transaction.enter_context(conn.transaction())
         else:
             log.info("making a slot, once any open transactions end", joining=joining)
-            cut = transaction.enter_context(slot_lock.cut(conn))
-            judge_rows(conn, settings, catalog, joining, quick=False)
+            snapshot = transaction.enter_context(slot_lock.export_snapshot(conn))
+            check_existing_rows(conn, settings, catalog, joining, quick=False)
         if slot_state is None:
-            identity = {
-                "relay_id": secrets.token_hex(8),
-                "generation": new_generation(),
-                "system_id": system_id,
-            }
+            ids = {"relay_id": secrets.token_hex(8), "generation": new_generation(), "system_id": system_id}
             origin = {"publication": settings.postgres.publication, "made_publication": made_publication}
-            schema.insert(
-                conn,
-                "slots",
-                {"slot": slot, "ready": False} | identity | origin | publication_identity(catalog),
-            )
+            origin |= publication_identity(catalog)
+            schema.insert(conn, "slots", {"slot": slot, "ready": False} | ids | origin)
         for name in joining:
             outbox, table = settings.outboxes[name], catalog.tables.get(name)
-            values = {"slot": slot, "name": name, "source": outbox.messages}
-            backfill = outbox.existing_rows not in (None, "skip")
-            schema.insert(
-                conn,
-                "outboxes",
-                (values | table_identity(table) | {"backfill": backfill}) if table else values,
-            )
+            values: dict[str, object] = {"slot": slot, "name": name, "source": outbox.messages}
+            if table:
+                values |= table_identity(table) | {"backfill": outbox.existing_rows not in (None, "skip")}
+            schema.insert(conn, "outboxes", values)
             if table:
                 _remember_skipped(conn, settings, name, table, adopting=adopting)
                 partitions.save(conn, slot, name, table.leaves)
-    if cut:
+    if snapshot:
         if slot_state is None:
-            slot_lock.keep(cut)
-        slot_lock.drop(cut)
+            slot_lock.keep(snapshot)
+        slot_lock.drop(snapshot)
     log.info("outboxes joined", outboxes=joining)
 
 
@@ -196,22 +175,21 @@ def check_backfills(conn: Connection, settings: Settings, catalog: Catalog, join
 def _remember_skipped(
     conn: Connection, settings: Settings, name: str, table: Table, *, adopting: bool
 ) -> None:
-    choice, slot = settings.outboxes[name].existing_rows, settings.postgres.slot
-    if isinstance(choice, WhereClause):
-        which = f"{condition(conn, table, choice.where, f'outboxes.{name}.existing_rows.where')} IS NOT TRUE"
-    elif choice == "publish" or not conn.one("SELECT has_table_privilege(%s::oid, 'SELECT')", [table.oid])[0]:
+    option, slot = settings.outboxes[name].existing_rows, settings.postgres.slot
+    if isinstance(option, WhereClause):
+        which = f"{condition(conn, table, option.where, f'outboxes.{name}.existing_rows.where')} IS NOT TRUE"
+    elif option == "publish" or not conn.one("SELECT has_table_privilege(%s::oid, 'SELECT')", [table.oid])[0]:
         return
     elif adopting:  # any newer row may be in the slot's backlog
         oldest = f"SELECT age(catalog_xmin) FROM pg_replication_slots WHERE slot_name = '{slot}'"
         which = f"age(xmin) NOT BETWEEN 0 AND ({oldest})"
-    elif choice == "skip":
+    elif option == "skip":
         which = "true"
     else:
         return
     answer_timeout, conn.answer_timeout = conn.answer_timeout, None
-    skipped_rows.remember(
-        conn, slot, name, table, identity_columns(conn, table, settings.outboxes[name]), which
-    )
+    identity = identity_columns(conn, table, settings.outboxes[name])
+    skipped_rows.remember(conn, slot, name, table, identity, which)
     conn.answer_timeout = answer_timeout
 
 
@@ -234,7 +212,7 @@ def table_identity(table: Table) -> dict[str, object]:
     }
 
 
-def judge_rows(
+def check_existing_rows(
     conn: Connection, settings: Settings, catalog: Catalog, joining: Iterable[str], *, quick: bool
 ) -> None:
     for name in joining:
@@ -247,7 +225,7 @@ def judge_rows(
                     continue
             found = "already has rows"
         except psycopg.errors.InsufficientPrivilege as error:
-            if quick:  # the SQL for the DBA may yet grant it
+            if quick:  # the SQL for the DBA may still grant it
                 continue
             found = f"may already have rows; relayd cannot look ({describe(error)})"
         raise NeedsOperator(
@@ -260,13 +238,11 @@ def judge_rows(
 
 @dataclass
 class Needs:
-    """The statements that set-up still needs and that take more rights than streaming does, by the right."""
+    """The statements that set-up still has to run, grouped by the privilege that they need."""
 
     tables: list[str] = field(default_factory=list)  # CREATE in the table's schema
     objects: list[str] = field(default_factory=list)  # CREATE in the database
-    alterations: list[str] = field(
-        default_factory=list
-    )  # owning the publication, and any table that joins it
+    alterations: list[str] = field(default_factory=list)  # owning the publication and each table to add
     grants: list[str] = field(default_factory=list)  # owning the table
 
     @property
@@ -276,7 +252,7 @@ class Needs:
 
 def needs_of(conn: Connection, settings: Settings, catalog: Catalog) -> Needs:
     needs, role = Needs(), conn.one("SELECT quote_ident(current_user)")[0]
-    publication = sql.Identifier(settings.postgres.publication).as_string()
+    publication = quoted(settings.postgres.publication)
     if not schema.schema_state(conn).has_schema:
         needs.objects.append(f"CREATE SCHEMA relayd AUTHORIZATION {role}")
     if catalog.publication is None:
@@ -344,16 +320,16 @@ def forget(conn: Connection, settings: Settings, names: Collection[str]) -> None
     with conn.transaction():
         for name in names:
             where = [slot_state.slot, name]
-            (letters,) = conn.one(
+            (count,) = conn.one(
                 "SELECT count(*) FROM relayd.dead_letters WHERE slot = %s AND outbox = %s", where
             )
-            if letters and name not in settings.outboxes:
+            if count and name not in settings.outboxes:
                 raise CommandError(
-                    f"Outbox {name} still has {letters} dead letters. With it in the config, retry or discard "
-                    "them through `relayd dead-letters`; then forget it.",
+                    f"Outbox {name} still has {count} dead letters. With it in the config, retry or discard "
+                    "them through `relayd dead-letters`; then forget it."
                 )
             conn.execute("DELETE FROM relayd.outboxes WHERE slot = %s AND name = %s", where)
-            # Only from a publication of relayd's own: another may have other readers.
+            # Only from a publication that relayd made: another may have other subscribers.
             member = conn.execute(
                 """SELECT format('ALTER PUBLICATION %%I DROP TABLE %%s', pubname, prrelid::regclass)
                    FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid

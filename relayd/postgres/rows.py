@@ -1,15 +1,14 @@
 """Reading an outbox table so that each row has exactly the bytes that the stream would carry."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from itertools import chain
 from typing import NamedTuple, Self
 
 import psycopg
-from psycopg import generators, pq, sql
-from psycopg.adapt import Transformer
+from psycopg import sql
 
 from relayd.errors import ConfigError, Reason, Transient
-from relayd.mapping import type_oids
 from relayd.mapping.row import Row
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection, connect, describe
@@ -17,10 +16,9 @@ from relayd.settings.model import PostgresSettings
 from relayd.settings.outboxes import OutboxSettings
 from relayd.text import suggestion
 
-# On the column `seq` of the table that set-up makes. Unlike a record, it is there when a DBA made the table.
+# The comment on `seq` in the table that set-up makes. Unlike slot state, it is there if a DBA ran the SQL.
 ORDER_COMMENT = "relayd: the order of insertion"
 
-_CHUNK_ROWS = 64
 _PAGE_BYTES = 4 << 20
 
 
@@ -32,51 +30,40 @@ def connect_for_reading(settings: PostgresSettings) -> Connection:
     return conn
 
 
+@contextmanager
+def read_snapshot(settings: PostgresSettings) -> Iterator[Connection]:
+    """A new connection, in a REPEATABLE READ transaction whose snapshot is already taken."""
+    with closing(connect_for_reading(settings)) as conn, conn.transaction():
+        conn.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT")
+        yield conn
+
+
 def pages(
     conn: Connection, query: str, *, binary: bool = False, page_rows: int = 2048
 ) -> Iterator[list[Row]]:
-    """The result, as the server sends it, a few megabytes at a time. Stopping early closes the connection."""
-    raw = conn.info.parameter_status("server_encoding") == "SQL_ASCII"
-    if raw:  # as for the stream: its bytes need not be valid UTF-8
+    """The result's undecoded rows, a few megabytes at a time. Stopping early closes the connection."""
+    if conn.is_sql_ascii:  # as for the stream: its bytes need not be valid UTF-8
         conn.execute("SET client_encoding = 'SQL_ASCII'")
-    pgconn, loader, finished = conn.pgconn, Transformer(), False
     page: list[Row] = []
-    size, error = 0, None
-    try:
-        pgconn.send_query_params(query.encode(), None, result_format=pq.Format(binary))
-        pgconn.set_chunked_rows_mode(_CHUNK_ROWS)
-        conn.wait(generators.send(pgconn))
-        while (result := conn.wait(generators.fetch(pgconn))) is not None:
-            if result.status == pq.ExecStatus.FATAL_ERROR:
-                error = error or psycopg.errors.error_from_result(result, "utf-8")
-            elif result.ntuples:
-                loader.set_pgresult(result, set_loaders=False)
-                loader.set_loader_types([type_oids.BYTEA] * result.nfields, pq.Format.BINARY)  # copies bytes
-                rows = loader.load_rows(0, result.ntuples, tuple)
-                page += rows
-                size += sum(map(len, filter(None, chain.from_iterable(rows))))
-                if len(page) >= page_rows or size >= _PAGE_BYTES:
-                    yield page
-                    page, size = [], 0
-        finished = True
-    finally:
-        if not finished:
-            conn.close()
-    if error:
-        raise error
-    if raw:
+    size = 0
+    with closing(conn.raw_chunks(query, binary=binary)) as chunks:
+        for rows in chunks:
+            page += rows
+            size += sum(map(len, filter(None, chain.from_iterable(rows))))
+            if len(page) >= page_rows or size >= _PAGE_BYTES:
+                yield page
+                page, size = [], 0
+    if conn.is_sql_ascii:
         conn.execute("SET client_encoding = 'UTF8'")
     if page:
         yield page
 
 
 def lock(conn: Connection, table: Table) -> None:
-    """Keep the table as the transaction's snapshot has it. One rewritten since then would seem to be empty."""
+    """Lock out rewrites, and raise if there was one since the snapshot: the table would look empty."""
     conn.execute(f"LOCK TABLE {table.name} IN ACCESS SHARE MODE".encode())
-    rewritten = (
-        "SELECT FROM pg_class WHERE oid = ANY (%s::oid[]) AND relfilenode <> pg_relation_filenode(oid)"
-    )
-    if conn.execute(rewritten, [[table.oid, *table.descendants]]).rowcount:
+    query = "SELECT FROM pg_class WHERE oid = ANY (%s::oid[]) AND relfilenode <> pg_relation_filenode(oid)"
+    if conn.execute(query, [[table.oid, *table.descendants]]).rowcount:
         raise Transient(Reason.POSTGRES, f"Table {table.name} was rewritten just now. Try again.")
 
 
@@ -89,15 +76,14 @@ def literal(value: object) -> str:
 
 
 def condition(conn: Connection, table: Table, text: str, origin: str) -> str:
-    """An operator's own SQL, once it is known to be one condition on this table."""
+    """Validate an operator's SQL as one condition on this table, and return it in parentheses."""
     wrapped = f"({text.strip().rstrip(';')}\n)"
     try:
         with conn.transaction():
-            for _ in pages(conn, f"SELECT {wrapped} IS TRUE FROM {table.name} WHERE {wrapped} LIMIT 0"):
-                pass
+            list(pages(conn, f"SELECT {wrapped} IS TRUE FROM {table.name} WHERE {wrapped} LIMIT 0"))
+    except psycopg.errors.InsufficientPrivilege:
+        raise
     except (psycopg.ProgrammingError, psycopg.DataError) as error:
-        if isinstance(error, psycopg.errors.InsufficientPrivilege):
-            raise
         raise ConfigError(
             [f"{origin}: {describe(error)}. It needs an SQL condition on the columns of {table.name}."]
         ) from None
@@ -112,7 +98,7 @@ def require_column(table: Table, name: str, origin: str) -> str:
 
 
 class Ordered(NamedTuple):
-    """An outbox's table, and the column that stands in for the order of commits, which no table records."""
+    """An outbox table, and the column that approximates commit order, which no table stores."""
 
     table: Table
     column: str | None  # quoted

@@ -5,12 +5,12 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from psycopg import sql
 
 from relayd.core.checkpoint import Checkpoint
 from relayd.errors import RECOVER_OR_COPY, NeedsOperator, Reason
 from relayd.postgres.catalog import Leaf
 from relayd.postgres.connection import Connection
+from relayd.postgres.rows import quoted
 
 VERSION = 2
 
@@ -35,7 +35,7 @@ class Halt(msgspec.Struct, frozen=True):
 
 
 class Repartition(msgspec.Struct, frozen=True):
-    """A request to send nothing to a topic for now. It lapses unless the command keeps extending it."""
+    """A request to send nothing to a topic for now. It expires unless the command keeps extending it."""
 
     id: str
     topic: str
@@ -78,7 +78,7 @@ class SlotState(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def has_checkpoint(self) -> bool:
-        """Whether Kafka must have one. In format 1, only exactly-once wrote them, and with no epoch."""
+        """Whether Kafka must have a checkpoint. In format 1, only exactly-once wrote one, with no epoch."""
         return self.cursor_epoch > 0 or self.delivery == "exactly_once"
 
     @property
@@ -100,7 +100,7 @@ class SchemaState(NamedTuple):
 
 
 def lock_schema(conn: Connection) -> None:
-    """Until the transaction ends. Other slots share the schema, and may be making or removing it."""
+    """Lock until the transaction ends. Other slots share the schema, and may be creating or dropping it."""
     conn.execute("SELECT pg_advisory_xact_lock(x'72656c617964'::bigint)")
 
 
@@ -136,35 +136,24 @@ def require_set_up(conn: Connection, slot: str) -> SlotState:
     if (slot_state := read_slot_state(conn, slot)) is None:
         raise NeedsOperator(
             Reason.NOT_SET_UP,
-            f"Database {conn.info.dbname} has no record of slot {slot}. Check postgres.dsn and postgres.slot, "
+            f"Database {conn.info.dbname} has no state for slot {slot}. Check postgres.dsn and postgres.slot, "
             "or run `relayd setup`.",
         )
     return slot_state
 
 
 def insert(conn: Connection, table: str, values: Mapping[str, Any]) -> None:
-    conn.execute(
-        sql.SQL("INSERT INTO {} ({}) VALUES ({})").format(
-            sql.Identifier("relayd", table),
-            sql.SQL(", ").join(map(sql.Identifier, values)),
-            sql.SQL(", ").join(sql.Placeholder() * len(values)),
-        ),
-        list(values.values()),
-    )
+    columns, placeholders = ", ".join(map(quoted, values)), ", ".join(["%s"] * len(values))
+    conn.execute(f"INSERT INTO relayd.{table} ({columns}) VALUES ({placeholders})", list(values.values()))
 
 
 def update_slot(conn: Connection, slot: str, **values: Any) -> None:
-    conn.execute(
-        sql.SQL("UPDATE relayd.slots SET {} WHERE slot = %s").format(_assignments(values)),
-        [*values.values(), slot],
-    )
+    conn.execute(f"UPDATE relayd.slots SET {_assignments(values)} WHERE slot = %s", [*values.values(), slot])
 
 
 def update_outbox(conn: Connection, slot: str, name: str, **values: Any) -> None:
-    conn.execute(
-        sql.SQL("UPDATE relayd.outboxes SET {} WHERE slot = %s AND name = %s").format(_assignments(values)),
-        [*values.values(), slot, name],
-    )
+    query = f"UPDATE relayd.outboxes SET {_assignments(values)} WHERE slot = %s AND name = %s"
+    conn.execute(query, [*values.values(), slot, name])
 
 
 def open_gap(
@@ -187,12 +176,12 @@ def note_halt(conn: Connection, slot: str, fault: NeedsOperator | None) -> None:
     )
 
 
-def _assignments(values: Mapping[str, Any]) -> sql.Composed:
-    return sql.SQL(", ").join(sql.SQL("{} = %s").format(sql.Identifier(name)) for name in values)
+def _assignments(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{quoted(name)} = %s" for name in values)
 
 
 def newest_letter(conn: Connection, slot: str) -> int:
-    """The id of the newest letter that was ever written, provisional or not."""
+    """The id of the newest dead letter ever written, even if its Kafka transaction has not committed."""
     query = """SELECT greatest(last_letter, (SELECT max(id) FROM relayd.dead_letters WHERE slot = s.slot))
                FROM relayd.slots s WHERE slot = %s"""
     return int(conn.one(query, [slot])[0])

@@ -1,7 +1,7 @@
 """Comparing what is expected with what the topics hold, in bounded memory and linear time.
 
-Both sides are reduced to hashes and joined by event, a bucket at a time. That settles nearly every event. Only
-keys with anything unusual are then gathered and judged in order.
+Both sides are reduced to hashes and joined by event, a bucket at a time. That accounts for nearly every event.
+Only suspect keys, those with anything unusual, are then gathered and have their order checked.
 """
 
 import time
@@ -59,10 +59,10 @@ class _Partition:
     read: int = 0
     highest: bytes = b""  # position
     early_until: int = 0  # offset
-    absent: "array[int]" = field(default_factory=lambda: array("q"))  # ranks
+    absent: "array[int]" = field(default_factory=lambda: array("q"))  # the ranks of the rows that it lacks
     early: dict[str, int] = field(default_factory=dict)  # by outbox, the highest rank at the start
     lowest: dict[str, int] = field(default_factory=dict)  # by outbox, the lowest rank anywhere
-    last_removable: float = float("inf")  # rank
+    last_removable: float = float("inf")  # the highest rank that retention can have deleted
 
 
 class Comparison:
@@ -77,16 +77,16 @@ class Comparison:
         partition_counts: Mapping[str, Count],
         *,
         replaying: bool = False,
-        wary: bool = False,
+        strict: bool = False,
     ) -> None:
-        """`confirmed_lsn` is the slot's from before the snapshot, if it has one.
+        """`confirmed_lsn` is the slot's position before the snapshot, if there is a slot.
 
-        When `replaying`, every chosen row's key is judged. If `wary`, expiry must be beyond doubt.
+        When `replaying`, every chosen row's key is checked. If `strict`, a row counts as expired only when certain.
         """
-        self.counts = Counter[str]()  # of chosen rows and topics, by verdict; without those in `histories`
+        self.counts = Counter[str]()  # chosen events by verdict, except those in `histories`
         self.strays = Counter[str]()  # by topic: records of this slot that no row accounts for
         self.decided = set[bytes]()  # ids of events that an operator may have sent to another topic or key
-        self._edited: set[int] = set()  # their copies
+        self._edited: set[int] = set()  # the identities of their records
         self.info: dict[str, TopicInfo] = {}
         self._hashed_over: dict[str, int] = {}  # by topic, a number of partitions
         self.partitions: dict[PartitionId, _Partition] = {}
@@ -95,13 +95,11 @@ class Comparison:
         self._cluster, self._generation = cluster, generation[:8].encode()  # see position_generation
         self._partition_counts = partition_counts
         self._confirmed = None if confirmed_lsn is None else b"%016X" % confirmed_lsn
-        self._replaying, self._wary = replaying, wary
+        self._replaying, self._strict = replaying, strict
         self._rows, self._copies = Spill(Expected, _IDENTITY), Spill(Copy, _IDENTITY)
         self._undelivered = undelivered
         self._partitioner = PARTITIONERS[cluster.settings.partitioner]
-        self._replayed: set[tuple[str, bytes | None, int]] = (
-            set()
-        )  # topic, key and partition; only the first few
+        self._replayed = set[tuple[str, bytes | None, int]]()  # topic, key and partition; only the first few
         self._id_headers: set[str] = set()
         self._suspects = bytearray(_SUSPECT_MASK + 1)  # by key; a collision costs only time
         self._logged_at = time.monotonic()
@@ -133,7 +131,7 @@ class Comparison:
             self._suspects[each & _SUSPECT_MASK] = 1
 
     def read_topics(self) -> None:
-        """For a replay of a few keys, this leaves `unread` the partitions that have none of their recent events."""
+        """A replay of a few keys skips the partitions that have none of their recent events: see `unread`."""
         for name, verdict in self._cluster.describe(self.outboxes).items():
             if isinstance(verdict, TopicInfo):
                 self.info[name] = verdict
@@ -142,24 +140,23 @@ class Comparison:
                 raise NeedsOperator(
                     Reason.KAFKA_REFUSED, f"Cannot read topic {name}: {verdict.detail}, and Read."
                 )
-        counts = {name: info.partitions for name, info in self.info.items()}
-        starts = consumer.offsets(self._cluster, counts, end=False)
-        ends = consumer.offsets(self._cluster, counts, end=True)
+        starts, ends = self._offsets(end=False), self._offsets(end=True)
         self.partitions = {place: _Partition(range(starts[place], end)) for place, end in ends.items()}
         wanted = set(self.partitions)
         if self._replaying and len(self._replayed) <= _FEW_KEYS:
-            wanted &= {
-                (entry[0], number) for entry in self._replayed for number in self._recent_homes(*entry)
-            }
+            wanted &= {(key[0], number) for key in self._replayed for number in self._recent_homes(*key)}
         self.unread = self.partitions.keys() - wanted
         self._read(wanted)
+
+    def _offsets(self, *, end: bool) -> dict[PartitionId, int]:
+        return consumer.offsets(self._cluster, {name: i.partitions for name, i in self.info.items()}, end=end)
 
     def read_the_rest(self) -> None:
         self._read(self.unread)
         self.unread = set()
 
     def _recent_homes(self, topic: str, key: bytes | None, partition: int) -> Iterable[int]:
-        """Wherever a key can have gone since it first went where it goes today. Partitions are only ever added."""
+        """Each partition that the key can have had since it first hashed to its current one, as the topic grew."""
         count = self._hashed_over.get(topic, 0)
         if key is None or partition >= 0 or not count:
             return range(self.info[topic].partitions if count else 0)
@@ -173,13 +170,12 @@ class Comparison:
             self._take(page)
             done += len(page)
             self._progress("reading topics", records=done, of=total)
-        # Retention may have caught up meanwhile.
-        counts = {name: info.partitions for name, info in self.info.items()}
-        for place, start in consumer.offsets(self._cluster, counts, end=False).items():
+        # Retention may have deleted records meanwhile.
+        for place, start in self._offsets(end=False).items():
             self.partitions[place].span = range(start, self.partitions[place].span.stop)
 
     def _take(self, messages: list[Any]) -> None:
-        """They are of one partition."""
+        """Hash and store a page of records from one partition."""
         topic, number = messages[0].topic(), messages[0].partition()
         partition = self.partitions[topic, number]
         if partition.read < _SKEW:
@@ -226,7 +222,7 @@ class Comparison:
             self._suspect(unusual)
 
     def histories(self) -> Iterator[KeyHistory]:
-        """Every key that the join could not settle. `counts` is complete once this is exhausted."""
+        """Every suspect key's history. `counts` is complete once this is exhausted."""
         self.counts.clear()
         self.strays.clear()
         truncated = any(partition.span.start for partition in self.partitions.values())
@@ -248,9 +244,8 @@ class Comparison:
             for _, group in groupby(keep(events, _KEY_GROUP), _KEY_GROUP):
                 of_key = keep(group)
                 if row := next((event.row for event in of_key if event.row), None):
-                    yield KeyHistory(
-                        of_key, self._surroundings(row), keep if len(of_key) < IN_MEMORY else self._keep
-                    )
+                    keeper = keep if len(of_key) < IN_MEMORY else self._keep
+                    yield KeyHistory(of_key, self._surroundings(row), keeper)
             self._progress("judging keys", percent=100 * number // BUCKETS)
 
     def _keep(self, entries: Iterable[T], key: Callable[[T], Any] | None = None) -> Run[T]:
@@ -294,7 +289,7 @@ class Comparison:
             partition.early[outbox] = rank
 
     def _gather(self, events: Iterable[KeyEvent], waiting: Reasons) -> Iterator[KeyEvent]:
-        """The suspect keys' events. The others are counted again."""
+        """Yield the suspect keys' events, and only count the others."""
         suspects, counts = self._suspects, self.counts
         for event in events:
             row = event.row
@@ -324,7 +319,7 @@ class Comparison:
         places = [home] if home else every()
 
         def expired(absent: Expected) -> bool:
-            # Older than all that its partition has ever had, it may be from before partitions were added.
+            # A row older than all of its untruncated partition may date from before partitions were added.
             moved = home and not home.span.start and absent.rank < home.lowest.get(absent.outbox, 0)
             return any(self._expired(absent, partition) for partition in (every() if moved else places))
 
@@ -340,11 +335,11 @@ class Comparison:
         )
 
     def _expired(self, row: Expected, partition: _Partition) -> bool:
-        """No more rows can have expired than offsets are gone, and none that is newer than what is left."""
+        """Retention deletes oldest first, and cannot have deleted more rows than there are offsets gone."""
         if not partition.span.start or row.rank > partition.last_removable:
             return False
         lowest = partition.lowest.get(row.outbox)
-        if self._wary:
+        if self._strict:
             return lowest is not None and row.rank < lowest
         return (
             bool(row.flags & UNORDERED)
@@ -356,7 +351,7 @@ class Comparison:
 def _limit_removals(partition: _Partition) -> None:
     ranks, gone = partition.absent, partition.span.start
     partition.last_removable = float("inf")
-    if len(ranks) > gone:  # the rank of the last that can be gone, without sorting them
+    if len(ranks) > gone:  # find the `gone`-th lowest rank without sorting
         candidates = range(max(ranks) + 1)
         partition.last_removable = bisect_left(candidates, gone, key=lambda at: sum(map(at.__ge__, ranks)))
     del ranks[:]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -31,11 +30,10 @@ class Loss(NamedTuple):
     """What is known of a slot that is gone."""
 
     delivered_xid: int | None  # None if the rows' transaction ids are from another cluster
-    missed_last: bool  # a row with a recent transaction id, if missed, is newer than all that was relayed
+    missed_last: bool  # any missed row with a recent transaction id is newer than all that was relayed
 
 
-@dataclass
-class _Earlier:
+class _Earlier(NamedTuple):
     until_xid: int
     plan: Plan | None  # None if this version of relayd cannot read the mapping
 
@@ -44,11 +42,11 @@ class Expectation:
     def __init__(
         self, conn: Connection, settings: Settings, outbox: OutboxState, table: Table, *, ordered: bool
     ) -> None:
-        """`conn` is in the transaction whose snapshot is to be read. `ordered` insists on an order."""
+        """`conn` is in the transaction whose snapshot is to be read. If `ordered`, `order_by` is required."""
         self.name, self.table = outbox.name, table
         self.config = config = settings.outboxes[outbox.name]
         mapping = mapping_of(config)
-        self.router = router_of(outbox.name, mapping)  # a schema added later must not disown what was sent
+        self.router = router_of(outbox.name, mapping)  # without payload schemas, which may postdate a row
         self.plan = self.router.plan(table.columns)
         gated = ordered and (config.due or any(route.payload_schema for route in config.routes))
         self._gate = config.router(outbox.name).plan(table.columns) if gated else None
@@ -73,7 +71,7 @@ class Expectation:
         return None
 
     def identities(self, row: Row) -> list[tuple[str, int]]:
-        """By topic, for a row that comes from elsewhere than the table."""
+        """Each topic and identity of a row from the slot or the dead letters."""
         record = self._route(row)
         if record is None:
             return []
@@ -81,7 +79,7 @@ class Expectation:
         return [(topic, hash((topic, record.key, event_id or hash(record.value)))) for topic in record.topics]
 
     def _route(self, row: Row) -> Record | None:
-        """A row that cannot be routed is expected on a topic without a name."""
+        """A row that cannot be routed is expected on the topic with the empty name."""
         try:
             return self.plan.route(row, None)
         except Unroutable as fault:
@@ -92,7 +90,7 @@ class Expectation:
     def read(
         self, row_filter: RowFilter, scope: str, first_rank: int, loss: Loss | None = None
     ) -> Iterator[list[Expected]]:
-        """`scope` is `chosen` rows, those that share their `keys`, or `all`."""
+        """`scope` is "chosen" for the filter's rows, "keys" for all rows with their keys, or "all"."""
         conn, table = self._conn, self.table
         chosen = row_filter.sql(conn, self.name, self.config, self.router, table)
         where = [chosen] if scope == "chosen" else []
@@ -108,20 +106,18 @@ class Expectation:
             earlier, base = [], base | key_order.UNDATED
         known = f"{base} + (({chosen}) IS TRUE)::int * {key_order.CHOSEN}"
         known += f" + ({skipped.condition})::int * {key_order.SKIPPED}"
-        if doubted := partitions.doubted(
-            self._outbox, table
-        ):  # so that no old row of theirs passes for expired
+        # Rows that may have bypassed the WAL must not be taken for expired, however old they are.
+        if doubted := partitions.doubted(self._outbox, table):
             known += f" + ({table.name}.tableoid IN ({', '.join(map(str, doubted))}))::int * {key_order.UNCONFIRMED}"
-        closely = bool(test or earlier or loss or self.decided or self._gate)
-        extras = [f"{table.name}.xmin"] * closely + [known, place_of(table)]
+        needs_xid = bool(test or earlier or loss or self.decided or self._gate)
+        extras = [f"{table.name}.xmin"] * needs_xid + [known, place_of(table)]
         next_xid = conn.one(f"SELECT {NEXT_XID}")[0]
 
         route, outbox, has_id, rank = self.plan.route, self.name, self.id_header, first_rank
         self.last_rank = rank
         row: Any
-        for rows in pages(
-            conn, self._ordered.select(*extras, join=skipped.join, where=where), page_rows=PAGE
-        ):
+        query = self._ordered.select(*extras, join=skipped.join, where=where)
+        for rows in pages(conn, query, page_rows=PAGE):
             page = []
             for row in rows:
                 rank += 1
@@ -143,7 +139,7 @@ class Expectation:
                 event_id = headers[0][1] if has_id or not topics[0] else None
                 for topic in topics:
                     mine = flags
-                    if closely:
+                    if needs_xid:
                         xid = next_xid - (next_xid - int(row[-3])) % 2**32
                         mine |= self._past(row, record, topic, xid, earlier, loss)
                     identity = hash((topic, key, event_id or digest))
@@ -163,9 +159,8 @@ class Expectation:
         if self.decided and (topics := self.decided.get(self.plan.event_id(row))):
             flags |= key_order.DECIDED * (topic in topics or "" in topics or not topic)
         if loss and (self._outbox.backfill or (loss.delivered_xid is not None and xid >= loss.delivered_xid)):
-            flags |= key_order.UNCONFIRMED | key_order.AFTER_ALL * (
-                loss.missed_last and not self._outbox.backfill
-            )
+            flags |= key_order.UNCONFIRMED
+            flags |= key_order.AFTER_ALL * (loss.missed_last and not self._outbox.backfill)
         if self._gate:
             try:
                 self._gate.route(row, None)
@@ -179,13 +174,11 @@ class Expectation:
     def _difference(self, plan: Plan | None, row: Row, record: Record, topic: str) -> int:
         try:
             before = plan.route(row, None) if plan else None
-        except Unroutable:  # it was a dead letter, and went by later routes if at all
+        except Unroutable:  # it was a dead letter, so only later routes can have sent it
             return 0
         if before is None or topic not in before.topics or before.key != record.key:
             return key_order.REROUTED
         if (before.value, before.headers) == (record.value, record.headers):
             return 0
-        same_identity = (
-            before.headers[:1] == record.headers[:1] if self.id_header else before.value == record.value
-        )
-        return key_order.RESHAPED if same_identity else key_order.REROUTED
+        same_id = before.headers[:1] == record.headers[:1] if self.id_header else before.value == record.value
+        return key_order.RESHAPED if same_id else key_order.REROUTED

@@ -1,4 +1,4 @@
-"""One look at the outboxes and their topics, and the plan for what to send again. Shared by three commands."""
+"""Compares one snapshot of the outboxes with their topics, and plans what to send again."""
 
 import gc
 from collections import Counter
@@ -57,14 +57,10 @@ class Discrepancies:
             return
         kept = self._kept.setdefault(verdict, [])
         where = event.last if event and event.last else ()
-        kept.append(
-            (
-                row.rank,
-                Discrepancy(
-                    verdict, row.outbox, _text(row.event_id), row.topic or None, _text(row.key), *where
-                ),
-            )
+        found = Discrepancy(
+            verdict, row.outbox, _text(row.event_id), row.topic or None, _text(row.key), *where
         )
+        kept.append((row.rank, found))
         if self._limit is not None and len(kept) > 2 * self._limit + 1000:
             kept.sort(key=lambda pair: pair[0])
             self._too_late[verdict] = kept[self._limit][0]
@@ -95,7 +91,7 @@ class Reconciliation(ExitStack):
         self.planned = Counter[str]()  # records, by topic
         self._conn, self._settings, self._slot_state = conn, settings, slot_state
         self._tables = {name: each.table for name, each in self.expectations.items()}
-        # Near ranks go together, so that the rows are fetched in about the order that the table has them.
+        # Close ranks share a bucket, so that rows are fetched in about their physical order.
         self._items = Spill(Item, lambda item: item.rank >> 14)
         self._unread: dict[str, dict[int, int]] = {}
         gc.disable()  # nothing here makes cycles, and collecting would take a third of the time
@@ -109,14 +105,15 @@ class Reconciliation(ExitStack):
         slot: tuple[int, int] | None = None,
         losses: Mapping[str, Loss] | None = None,
     ) -> Comparison:
-        """`slot` is its position before the snapshot was taken, and the log's after; None if the slot is unusable.
+        """`slot` is the slot's LSN before the snapshot and the WAL's LSN after it, or None with no usable slot.
 
         An event moves from the slot to the dead letters to its topic, so they are looked at in that order.
         """
         settings, slot_state, expectations = self._settings, self._slot_state, self.expectations
         cluster = Cluster(settings.kafka)
         cluster.require_reachable()
-        wary = any(loss.delivered_xid is None for loss in (losses or {}).values())
+        losses = losses or {}
+        strict = any(loss.delivered_xid is None for loss in losses.values())
         undelivered = self.enter_context(Undelivered())
         self._comparison = comparison = Comparison(
             cluster,
@@ -125,7 +122,7 @@ class Reconciliation(ExitStack):
             undelivered,
             read_counts(self._conn, slot_state.slot),
             replaying=scope == "keys",
-            wary=wary,
+            strict=strict,
         )
         if slot:
             rows = undelivered.enter_context(
@@ -146,32 +143,27 @@ class Reconciliation(ExitStack):
         for name, each in expectations.items():
             each.decided = decided.get(name, {})
             comparison.decided.update(event_id.encode() for event_id in each.decided if event_id)
-            comparison.expect(
-                name, each.id_header, each.read(row_filter, scope, rank, (losses or {}).get(name))
-            )
+            comparison.expect(name, each.id_header, each.read(row_filter, scope, rank, losses.get(name)))
             rank = each.last_rank
         comparison.read_topics()
         return comparison
 
     def obstacle(self, events: Iterable[KeyEvent]) -> str | None:
-        """Why these, the end of a key's history, cannot be sent again in full."""
+        """Why these events, the end of a key's history, cannot all be sent again."""
         for event in events:
-            if event.row is None and not event.recent:
-                return "gone"
-            if event.row and event.last and event.row.flags & key_order.DECIDED:
+            if (row := event.row) is None:
+                if not event.recent:
+                    return "gone"
+            elif event.last and row.flags & key_order.DECIDED:
                 return "mended"
-            if event.row and not event.last and event.row.flags & key_order.BARRED:
+            elif not event.last and row.flags & key_order.BARRED:
                 return "unroutable"
-            if (
-                event.row
-                and (info := self._comparison.info.get(event.row.topic))
-                and event.row.size > info.limit
-            ):
+            elif (info := self._comparison.info.get(row.topic)) and row.size > info.limit:
                 return "too_large"
         return None
 
     def plan(self, events: Iterable[KeyEvent], newest: Iterable[bool] = repeat(False)) -> None:
-        """Send these, of one key, in this order. Those too recent for the snapshot are left for the holder to find."""
+        """Plan one key's events, in this order. The leader finds those that are newer than the snapshot."""
 
         def items() -> Iterator[Item]:
             rank, unread = 0, {}

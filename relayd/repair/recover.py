@@ -1,8 +1,8 @@
-"""Coming back from a gap: a new slot, and a request that sends what the topics lack ahead of it.
+"""Recovering from a gap: a new slot, and a request that first sends what the topics lack.
 
-It holds the slot's lock throughout, and `gap` is set from before the first change until after the last. So no
+It holds the slot lock throughout, and `gap` is set from before the first change until after the last. So no
 relay streams and nothing is pruned meanwhile, and an interrupted run is simply run again. The missed rows are
-copied into the request, which every holder carries out before it streams.
+copied into the request, which any leader carries out before it streams.
 """
 
 import secrets
@@ -23,21 +23,12 @@ from relayd.kafka import consumer
 from relayd.kafka.admin import LARGEST_REQUEST, Cluster
 from relayd.kafka.producer import TransactionalProducer
 from relayd.mapping import type_oids
-from relayd.postgres import drift, mapping_versions, migrations, partitions, provision, skipped_rows
+from relayd.postgres import drift, mapping_versions, migrations, partitions, provision, schema, skipped_rows
 from relayd.postgres.catalog import Catalog, Table, read_catalog
 from relayd.postgres.connection import Connection, connect
 from relayd.postgres.fencing import take_over
-from relayd.postgres.rows import Ordered, connect_for_reading, quoted
-from relayd.postgres.schema import (
-    OutboxState,
-    SlotState,
-    newest_letter,
-    open_gap,
-    read_slot_state,
-    require_set_up,
-    update_outbox,
-    update_slot,
-)
+from relayd.postgres.rows import Ordered, connect_for_reading, quoted, read_snapshot
+from relayd.postgres.schema import OutboxState, SlotState, update_outbox, update_slot
 from relayd.postgres.slot_lock import SlotLock
 from relayd.relay.resume import StoredCheckpoints, resume_point
 from relayd.repair import key_order, requests
@@ -55,7 +46,7 @@ log = structlog.get_logger()
 FLAG = "--accept-unknown"
 _UNDER_WAY = "`relayd recover` has begun and not ended. If it is no longer running, run it again."
 _MAYBE_MISSED = key_order.UNCONFIRMED | key_order.UNDATED
-_STREAMING = 1.0  # seconds for which a relay must stream to count as sound
+_STREAMING = 1.0  # seconds for which a relay must stream to count as healthy
 
 
 @dataclass
@@ -70,7 +61,7 @@ def recover(settings: Settings, *, dry_run: bool, accept_unknown: bool, agree: A
     cluster = Cluster(settings.kafka)
     cluster.require_reachable()
     with closing(connect(settings.postgres)) as conn, closing(SlotLock(settings.postgres)) as slot_lock:
-        require_set_up(conn, slot)
+        schema.require_set_up(conn, slot)
         held = _take_slot(conn, slot_lock, settings)
         slot_state, catalog = _read(conn, settings)
         checkpoints, committed = StoredCheckpoints(cluster, slot_state), None
@@ -95,7 +86,7 @@ def recover(settings: Settings, *, dry_run: bool, accept_unknown: bool, agree: A
 
 
 def _read(conn: Connection, settings: Settings) -> tuple[SlotState, Catalog]:
-    slot_state = read_slot_state(conn, settings.postgres.slot)
+    slot_state = schema.read_slot_state(conn, settings.postgres.slot)
     if slot_state is None or not slot_state.ready:
         raise NeedsOperator(
             Reason.NOT_SET_UP, f"Slot {settings.postgres.slot} was never set up. Run `relayd setup`."
@@ -104,7 +95,7 @@ def _read(conn: Connection, settings: Settings) -> tuple[SlotState, Catalog]:
 
 
 def _take_slot(conn: Connection, slot_lock: SlotLock, settings: Settings) -> bool:
-    """False if a relay is streaming from it and has no reason to stop. Halted ones hold it only briefly."""
+    """Take the slot lock. False if a healthy relay is streaming; a halted one holds it only briefly."""
     began = unsound_at = time.monotonic()
     while not slot_lock.acquire(wait=0.1):
         slot_state, catalog = _read(conn, settings)
@@ -116,7 +107,7 @@ def _take_slot(conn: Connection, slot_lock: SlotLock, settings: Settings) -> boo
         if now - began > settings.postgres.sender_timeout + settings.kafka.stall_timeout:
             raise CommandError(
                 f"Postgres process {catalog.server.leader_pid} holds slot {slot_state.slot} and keeps it. It may "
-                "be another `relayd recover`, or a relay with another config. Stop that, then run this again.",
+                "be another `relayd recover`, or a relay with another config. Stop that, then run this again."
             )
     return True
 
@@ -132,11 +123,10 @@ def _find_gaps(
     *,
     fence: bool,
 ) -> CheckpointRecord | None:
-    """Whatever would stop a relay. Returns Kafka's checkpoint, if there is a sound one."""
+    """Report whatever would halt a relay. Returns Kafka's checkpoint, if there is a usable one."""
     faults = list(drift.faults(settings, slot_state, catalog))
-    if (
-        faults and faults[0].reason.effect is Effect.RECOVER
-    ):  # it then sends a doubted partition's rows along with the rest
+    # Recovery sends the rows of a doubted partition along with the rest.
+    if faults and faults[0].reason.effect is Effect.RECOVER:
         faults = [fault for fault in faults if fault.reason != Reason.UNSTREAMED_ROWS]
     for fault in faults:
         if fault.reason.effect is not Effect.RECOVER:
@@ -150,9 +140,8 @@ def _find_gaps(
             ) as producer:
                 producer.fence()  # ends the last relay's transaction, which otherwise has to time out
         stored = checkpoints.current(consumer.OPEN_TRANSACTION)
-        if stored and stored.last_letter <= newest_letter(
-            conn, slot_state.slot
-        ):  # or it names letters that are lost
+        # Otherwise the checkpoint refers to dead letters that were lost.
+        if stored and stored.last_letter <= schema.newest_letter(conn, slot_state.slot):
             committed = stored
         checkpoints.require_original(identity)
         if not faults:
@@ -165,34 +154,28 @@ def _find_gaps(
     return committed
 
 
+@dataclass
 class _Run:
-    def __init__(
-        self,
-        conn: Connection,
-        slot_lock: SlotLock,
-        settings: Settings,
-        slot_state: SlotState,
-        report: Recovery,
-        accept_unknown: bool,
-    ) -> None:
-        self._conn = conn
-        self._slot_lock = slot_lock
-        self._settings = settings
-        self._slot_state = slot_state
-        self._report = report
-        self._accept_unknown = accept_unknown
-        self._system_id = slot_lock.identify().system_id
-        self._same_cluster = self._system_id == slot_state.system_id
+    _conn: Connection
+    _slot_lock: SlotLock
+    _settings: Settings
+    _slot_state: SlotState
+    _report: Recovery
+    _accept_unknown: bool
+
+    def __post_init__(self) -> None:
+        self._system_id = self._slot_lock.identify().system_id
+        self._same_cluster = self._system_id == self._slot_state.system_id
         self._reused_ids = 0
         self._losses: dict[str, Loss] = {}
         self._renumbered: list[str] = []  # outboxes whose new table may use the old one's ids again
 
     def check(self, catalog: Catalog, committed: CheckpointRecord | None) -> None:
-        """All that can be refused without reading the topics."""
+        """The checks that need no reading of topics."""
         settings, unknowns = self._settings, self._report.unknowns
         drift.require_mappable(settings, catalog)
         checkpoint = committed.checkpoint if committed else self._slot_state.checkpoint
-        # Unlike a lost slot, these can let a later event through.
+        # Unlike a lost slot, these gaps can skip an event and still deliver a later one.
         gaps = drift.gaps(settings, self._slot_state, catalog)
         hidden = any(gap.reason in (Reason.PUBLICATION_CHANGED, Reason.TABLE_CHANGED) for gap in gaps)
         had_events = bool(self._slot_state.delivered_xid or (checkpoint and checkpoint.commit_lsn))
@@ -209,7 +192,7 @@ class _Run:
                 continue
             Ordered.of(self._conn, outbox.name, config, table, needed=True)
             deleted, updated = _changes(self._conn, table)
-            # A failover clears the statistics, and an empty table names no topics to look for evidence on.
+            # A failover clears the statistics, and an empty table names no topics to search, so assume deletes.
             if had_events and not self._conn.one(f"SELECT EXISTS (TABLE {table.name})".encode())[0]:
                 deleted += 1
             self._losses[outbox.name] = Loss(
@@ -232,19 +215,17 @@ class _Run:
             reasons = "".join(f"\n  {reason}" for reason in self._report.unknowns)
             raise CommandError(
                 f"relayd cannot know all that was missed:{reasons}\nNothing was sent, and the slot was not replaced. "
-                f"To send what can be known and give up the rest, pass {FLAG}.",
+                f"To send what can be known and give up the rest, pass {FLAG}."
             )
 
     def rehearse(self, catalog: Catalog) -> None:
-        with closing(connect_for_reading(self._settings.postgres)) as reader, reader.transaction():
-            reader.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT")
-            with self._reconcile(reader, catalog):
-                pass
+        with read_snapshot(self._settings.postgres) as reader, self._reconcile(reader, catalog):
+            pass
 
     def run(self, checkpoints: StoredCheckpoints, committed: CheckpointRecord | None, agree: Agree) -> None:
         conn, slot_lock, slot = self._conn, self._slot_lock, self._slot_state.slot
         with conn.transaction():
-            open_gap(conn, slot, "recovering", _UNDER_WAY)
+            schema.open_gap(conn, slot, "recovering", _UNDER_WAY)
             epoch = take_over(conn, slot, checkpoints.newest.epoch if checkpoints.newest else 0)
         with ExitStack() as undo:
             undo.callback(self._restore_gap)
@@ -256,7 +237,7 @@ class _Run:
             log.info("making a slot, once any open transactions end")
             with (
                 closing(connect_for_reading(self._settings.postgres)) as reader,
-                slot_lock.cut(reader) as cut,
+                slot_lock.export_snapshot(reader) as snapshot,
                 self._reconcile(reader, catalog) as reconciliation,
             ):
                 if not agree(self._report):
@@ -267,12 +248,12 @@ class _Run:
                     self._report.request = reconciliation.submit("recover")
         if read_catalog(conn, self._settings).slot:
             conn.execute("SELECT pg_drop_replication_slot(%s)", [slot])
-        slot_lock.keep(cut)
-        slot_lock.drop(cut)
+        slot_lock.keep(snapshot)
+        slot_lock.drop(snapshot)
         if conn.info.server_version >= 170000:
             slot_lock.enable_failover()
         with conn.transaction():
-            self._start_afresh(catalog, made_publication, cut.lsn)
+            self._start_afresh(catalog, made_publication, snapshot.lsn)
             if not checkpoints.written_from(conn.instance):
                 self._leave_cursor_topic(checkpoints)
         self._report.recovered = True
@@ -288,7 +269,7 @@ class _Run:
             )
 
     def _restore_gap(self) -> None:
-        """Nothing that showed the gap has been touched."""
+        """Undo `open_gap`. The evidence of the original gap is still untouched."""
         if not self._conn.closed:
             update_slot(self._conn, self._slot_state.slot, gap=self._slot_state.gap)
 
@@ -343,12 +324,12 @@ class _Run:
             table and self._same_cluster and table.oid == outbox.table_oid and self._slot_state.format > 1
         ):
             return outbox
-        suspects = partitions.suspects(self._conn, outbox, table)  # with no slot, they cannot be cleared
+        suspects = partitions.suspects(self._conn, outbox, table)  # there is no slot to check them against
         doubted = {oid: replace(leaf, doubted=True) for oid, leaf in suspects.items()}
         return replace(outbox, leaves=outbox.leaves | doubted)
 
     def _plan(self, reconciliation: Reconciliation, key: KeyHistory) -> None:
-        def lacking(event: KeyEvent) -> bool:  # or left out of order by a replay that the gap cut short
+        def lacking(event: KeyEvent) -> bool:  # or left out of order by a replay that the gap interrupted
             return event.verdict == key_order.MISSING or (
                 event.verdict == key_order.MISORDERED and key.ends_with_replay
             )
@@ -360,13 +341,13 @@ class _Run:
             self._report.obstructed_keys += 1
             start = relayed
 
-        def behind_letters(row: Expected | None) -> bool:
+        def after_dead_letters(row: Expected | None) -> bool:
             """Dead letters are older than what the slot missed, but newer than what Kafka lost."""
             return bool(
                 row and (not key.waiting or not row.topic or row.flags & (_MAYBE_MISSED | key_order.BARRED))
             )
 
-        newest = (at >= relayed and behind_letters(event.row) for at, event in enumerate(events))
+        newest = (at >= relayed and after_dead_letters(event.row) for at, event in enumerate(events))
         reconciliation.plan(islice(events, start, None), islice(newest, start, None))
 
     def _note_strays(self, comparison: Comparison) -> None:
@@ -410,7 +391,7 @@ class _Run:
             publication=settings.postgres.publication,
             made_publication=made_publication,
             created_lsn=format_lsn(slot_lsn),
-            cursor_epoch=0,  # with this delivery, that says that the new slot has no checkpoint yet
+            cursor_epoch=0,  # with at_least_once, this means that the slot has no checkpoint yet
             delivery="at_least_once",
             mark=None,
             gap=None,

@@ -1,4 +1,4 @@
-"""Requests to send rows again: an operator's command writes one, and the slot's holder carries it out."""
+"""Requests to send rows again: an operator's command writes one, and the leader carries it out."""
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -40,7 +40,7 @@ class Request(msgspec.Struct, frozen=True):
 
 
 def place_of(table: Table) -> str:
-    """SQL for where a row is, which holds for as long as the snapshot does."""
+    """SQL for a row's physical location, which is valid for as long as the snapshot is."""
     return f"{table.name}.tableoid || ' ' || {table.name}.ctid" if table.kind == "p" else f"{table.name}.ctid"
 
 
@@ -51,7 +51,7 @@ def last_request(conn: Connection, slot: str) -> int:
 def busy(slot: str) -> CommandError:
     return CommandError(
         f"Another replay, repair or recovery is sending for slot {slot}. Try again once it has ended. If no relay "
-        "is running, start one, or finish it with `relayd recover`.",
+        "is running, start one, or finish it with `relayd recover`."
     )
 
 
@@ -90,7 +90,7 @@ def create(
 def _copy_rows(
     conn: Connection, slot: str, request: int, name: str, table: Table, items: list[tuple[int, Item]]
 ) -> None:
-    encoding = "SQL_ASCII" if conn.info.parameter_status("server_encoding") == "SQL_ASCII" else "UTF8"
+    encoding = "SQL_ASCII" if conn.is_sql_ascii else "UTF8"
     # Unlike a cast, concat uses the type's output function, as the stream does.
     fields = ", ".join(
         f"CASE WHEN num_nonnulls({column}) = 1 THEN convert_to(concat({column}), '{encoding}') END"
@@ -99,20 +99,14 @@ def _copy_rows(
     found = "t.ctid = i.place::tid"
     if table.kind == "p":
         found = "t.ctid = split_part(i.place, ' ', 2)::tid AND t.tableoid = split_part(i.place, ' ', 1)::oid"
+    columns = zip(*((number, item.place.decode(), *item[2:]) for number, item in items), strict=True)
     copied = conn.execute(
         f"""INSERT INTO relayd.resend_rows
             SELECT %s, %s, i.rank, i.number, %s, i.topic, i.key, i.newest, ARRAY[{fields.replace("%", "%%")}]
             FROM unnest(%b::bigint[], %b::text[], %b::bigint[], %b::text[], %b::bytea[], %b::boolean[])
                  AS i(number, place, rank, topic, key, newest)
             JOIN {table.name.replace("%", "%%")} t ON {found}""".encode(),
-        [
-            slot,
-            request,
-            name,
-            *map(
-                list, zip(*((number, item.place.decode(), *item[2:]) for number, item in items), strict=True)
-            ),
-        ],
+        [slot, request, name, *map(list, columns)],
     )
     assert copied.rowcount == len(items)
 
@@ -136,7 +130,7 @@ def stored_rows(settings: PostgresSettings, request: Request, done: int) -> Gene
 
 
 def keys_to_finish(conn: Connection, request: int, keys: Iterable[bytes]) -> set[tuple[str, bytes]]:
-    """Of these keys, those for which the request has sent nothing newer than what was relayed; with the topic."""
+    """The topics and keys, among these keys, for which the request has no event newer than what was relayed."""
     rows = conn.execute(
         """SELECT topic, key FROM relayd.resend_rows WHERE resend = %s AND key IN (SELECT unnest(%b::bytea[]))
            GROUP BY 1, 2 HAVING NOT bool_or(newest)""",

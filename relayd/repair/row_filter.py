@@ -1,4 +1,4 @@
-"""Which rows an operator means."""
+"""The row filter: which rows a verify or replay is about."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from relayd.settings.model import Settings
 from relayd.settings.outboxes import OutboxSettings
 from relayd.text import suggestion
 
-_SPELLED_AS_TYPED = type_oids.INTEGERS | {type_oids.TEXT, type_oids.VARCHAR, type_oids.UUID}
+_PLAIN_TYPES = type_oids.INTEGERS | {type_oids.TEXT, type_oids.VARCHAR, type_oids.UUID}
 
 
 @dataclass
@@ -53,13 +53,11 @@ class RowFilter:
             raise CommandError(f"No chosen row has the id {', '.join(lacking[:10])}.")
 
     def sql(self, conn: Connection, name: str, outbox: OutboxSettings, router: Router, table: Table) -> str:
-        """What Postgres can decide. Ids and keys are the routes' to spell, so `test` has the last word."""
+        """The filter as SQL. Routes may format ids and keys differently from Postgres, so `test` checks those again."""
         if self.outbox not in (None, name):
             return "false"
-        self.ids = _spelled(self.ids, table, [router.mapping.id])
-        self.keys = _spelled(
-            self.keys, table, [route.shape.key for route in router.mapping.routes if not route.drop]
-        )
+        self.ids = _normalized(self.ids, table, [router.mapping.id])
+        self.keys = _normalized(self.keys, table, _keys(router))
         parts = [condition(conn, table, self.where, "--where")] if self.where else []
         values: dict[str, list[str]] = {}
         for pair in self.columns:
@@ -89,7 +87,7 @@ class RowFilter:
         return condition(conn, table, " AND ".join(bounds), "--time-column")
 
     def test(self, plan: Plan) -> Callable[[Row, bytes | None], bool] | None:
-        """Given a row and its key."""
+        """A predicate on a row and its key, or None if the SQL is enough."""
         ids, keys = set(self.ids), {key.encode(errors="surrogateescape") for key in self.keys}
 
         def chosen(row: Row, key: bytes | None) -> bool:
@@ -102,7 +100,7 @@ class RowFilter:
         return chosen if ids or keys else None
 
 
-def _spelled(values: Sequence[str], table: Table, sources: Sequence[Expression | None]) -> Sequence[str]:
+def _normalized(values: Sequence[str], table: Table, sources: Sequence[Expression | None]) -> Sequence[str]:
     """Postgres prints a uuid in lower case, however it was written."""
     uuids = [quoted(column.name) for column in table.columns if column.type_oid == type_oids.UUID]
     return [value.strip().lower() for value in values] if _plain(table, sources) in uuids else values
@@ -113,14 +111,18 @@ def _among(column: str, values: Sequence[str]) -> str:
     return f"{column}::text IN ({', '.join(map(literal, readable))})"
 
 
+def _keys(router: Router) -> list[Expression | None]:
+    return [route.shape.key for route in router.mapping.routes if not route.drop]
+
+
 def key_column(router: Router, table: Table) -> str | None:
-    """The column that is every record's key as it stands, if there is one."""
-    keys = [route.shape.key for route in router.mapping.routes if not route.drop]
+    """The column whose unconverted value is every record's key, if there is one."""
+    keys = _keys(router)
     return _plain(table, keys) if all(key is unconverted(key) for key in keys if key) else None
 
 
 def _plain(table: Table, expressions: Sequence[Expression | None]) -> str | None:
     sources = {expression and unconverted(expression) for expression in expressions}
     source = sources.pop() if len(sources) == 1 else None
-    names = [column.name for column in table.columns if column.type_oid in _SPELLED_AS_TYPED]
+    names = [column.name for column in table.columns if column.type_oid in _PLAIN_TYPES]
     return quoted(source.name) if isinstance(source, Name) and source.name in names else None

@@ -1,9 +1,9 @@
-"""Bringing the `relayd` schema to today's format.
+"""Migrating the `relayd` schema to the current format.
 
 N.sql takes it from format N-1 to N, and is never edited once released.
 
-Only a slot's holder migrates, so a new standby does not disturb an older relay that is still active. Until then,
-relayd reads the older format: see the defaults in `schema.SlotRecord`.
+Only a slot's leader migrates, so a new standby does not disturb an older relay that is still active. Until then,
+relayd reads the older format: see the defaults in `schema.SlotState`.
 """
 
 import re
@@ -22,10 +22,6 @@ log = structlog.get_logger()
 def _script(version: int) -> str:
     script = files(__package__).joinpath(f"{version}.sql").read_text()
     return f"{script}DELETE FROM relayd.format;\nINSERT INTO relayd.format VALUES ({version});\n"
-
-
-def _scripts_after(version: int) -> str:
-    return "".join(map(_script, range(version + 1, VERSION + 1)))
 
 
 def own_tables(version: int = VERSION) -> list[str]:
@@ -63,8 +59,9 @@ def migrate(conn: Connection) -> None:
     try:
         with conn.transaction():
             lock_schema(conn)
-            version = schema_state(conn).version  # the holder of another slot may have been quicker
-            conn.execute(f"SET LOCAL lock_timeout = '500ms';{_scripts_after(version)}".encode())
+            version = schema_state(conn).version  # another slot's leader may have migrated meanwhile
+            scripts = "".join(map(_script, range(version + 1, VERSION + 1)))
+            conn.execute(f"SET LOCAL lock_timeout = '500ms';{scripts}".encode())
             conn.execute("SET LOCAL lock_timeout TO DEFAULT")
     except psycopg.errors.LockNotAvailable:
         raise Transient(
