@@ -23,6 +23,7 @@ from relayd.postgres.schema import require_set_up
 from relayd.relay.resume import StoredCheckpoints
 from relayd.retention.sweep import paused_by
 from relayd.settings.model import Settings
+from relayd.telemetry.throttle import Throttle
 from relayd.text import suggestion
 
 log = structlog.get_logger()
@@ -52,6 +53,11 @@ def repartition(
         change = Change(topic, partition_counts.in_use(counts, topic, info), info.partitions)
         if change.old_partitions == change.new_partitions:
             return change
+        if info.compacted:
+            raise CommandError(
+                f"Topic {topic} is compacted. A key that moved would keep its old value in the old partition. "
+                "Route the events to a new topic, and fill it with `relayd replay`."
+            )
         StoredCheckpoints(cluster, slot_state).require_no_other_relay(conn.instance)
         if pending := paused_by(slot_state):
             raise CommandError(f"Cannot repartition while {pending}. Try again afterwards.")
@@ -99,14 +105,13 @@ def _switch(
 
 
 def _wait(obstacle: Callable[[], str | None], deadline: float) -> None:
-    logged_at = time.monotonic()
+    progress = Throttle(LOG_INTERVAL)
     while found := obstacle():
         if time.monotonic() > deadline:
             raise CommandError(
                 f"Gave up waiting, because {found}. Nothing was changed. Run it again, or raise --timeout."
             )
-        if time.monotonic() - logged_at > LOG_INTERVAL:
-            logged_at = time.monotonic()
+        if progress.due():
             log.info("waiting", because=found)
         time.sleep(0.2)
 

@@ -72,11 +72,11 @@ def trust_partitions(settings: Settings, names: Collection[str]) -> list[str]:
     """Accept that these partitions have no rows left to send. Returns their full names."""
     slot = settings.postgres.slot
     with closing(connect(settings.postgres)) as conn, conn.transaction():
-        if (found_format := require_set_up(conn, slot).format) < VERSION:
+        if (slot_state := require_set_up(conn, slot)).format < VERSION:
             raise NeedsOperator(
                 Reason.SCHEMA_VERSION,
-                f"Schema relayd has format {found_format}. Run this with the relays' version of relayd, or after a "
-                "relay of this version has taken over.",
+                f"Schema relayd has format {slot_state.format}. Run this with the relays' version of relayd, or "
+                "after a relay of this version has taken over.",
             )
         found = {
             oid: (outbox, leaf)
@@ -84,8 +84,16 @@ def trust_partitions(settings: Settings, names: Collection[str]) -> list[str]:
             if table
             for oid, leaf in table.leaves.items()
         }
-        trusted = []
-        for name in names:
+        detached = {
+            (oid, outbox.name): leaf.name
+            for outbox in slot_state.outboxes
+            for oid, leaf in outbox.leaves.items()
+            if leaf.detached and oid not in found
+        }
+        trusted = [name for name in names if name in detached.values()]
+        for (oid, outbox), name in detached.items():
+            partitions.save(conn, slot, outbox, {}, [oid] * (name in trusted))
+        for name in sorted(set(names) - set(trusted)):
             partition = read_table(conn, name, where="--trust-partition")
             tree = (partition.oid, *partition.descendants) if partition else ()
             leaves = [oid for oid in tree if oid in found]

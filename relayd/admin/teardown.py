@@ -16,7 +16,7 @@ from relayd.errors import CommandError, Fault, NeedsOperator, Reason, Transient
 from relayd.kafka.admin import TIMEOUT, Cluster
 from relayd.kafka.inspection import reach
 from relayd.postgres import drift, slot_peek
-from relayd.postgres.catalog import lock_key, read_catalog, read_slot
+from relayd.postgres.catalog import Slot, lock_key, read_catalog, read_slot
 from relayd.postgres.connection import Connection, describe
 from relayd.postgres.migrations import own_tables
 from relayd.postgres.schema import SlotState, lock_schema, open_gap, read_slot_state
@@ -39,6 +39,8 @@ class Teardown:
         self.failed: list[str] = []  # each with the way to remove it
         self._conn, self._settings, self._slot_state = conn, settings, slot_state
         self._topic = address_of(settings.kafka, slot_state).topic
+        if read_slot(conn, slot_state.slot) and not self._own_slot():
+            self.kept.append(f"slot {slot_state.slot}, which is not of this database")
         self._cluster = self._find_cursor_topic()
         self._steps = [*self._publication(), *self._functions()]
         conn.configure({"lock_timeout": "5s"})
@@ -46,7 +48,7 @@ class Teardown:
     def removals(self) -> list[str]:
         slot = self._slot_state.slot
         return [
-            *([f"slot {slot}"] if read_slot(self._conn, slot) else []),
+            *([f"slot {slot}"] if self._own_slot() else []),
             *([f"topic {self._topic}"] if self._cluster else []),
             *(step.what for step in [*self._steps, *self._stored_state()]),
         ]
@@ -55,15 +57,16 @@ class Teardown:
         """Take the slot lock, until the connection ends."""
         name = self._slot_state.slot
         free = self._conn.one("SELECT pg_try_advisory_lock(%s, %s)", lock_key(name))[0]
-        if not free or ((slot := read_slot(self._conn, name)) and slot.active_pid):
+        if not free or ((slot := self._own_slot()) and slot.active_pid):
             raise CommandError(
                 f"Slot {name} is in use. Stop every relay, standbys too, then run this again. "
                 "`relayd status` shows where the active one is."
             )
-        if slot and not slot.here:
-            raise NeedsOperator(
-                Reason.SLOT_UNUSABLE, f"Slot {name} now belongs to another database, so it is not relayd's."
-            )
+
+    def _own_slot(self) -> Slot | None:
+        """A copy of a database on the same server has the state of the original's slot."""
+        slot = read_slot(self._conn, self._slot_state.slot)
+        return slot if slot and slot.here else None
 
     def undelivered(self) -> list[str]:
         """What would be lost, or might be. Call after `seize`."""
@@ -80,6 +83,8 @@ class Teardown:
         gaps += drift.unstreamed_rows(slot_state, catalog)
         if gaps:
             losses.append(f"Events may have been missed. {gaps[0]}")
+        elif not self._own_slot():
+            losses.append("The slot is another database's, so this one's events were not relayed.")
         elif (
             slot_state.resend
             or any(outbox.backfill for outbox in slot_state.outboxes)
@@ -95,7 +100,7 @@ class Teardown:
         conn, name, removed = self._conn, self._slot_state.slot, []
         with conn.transaction():  # a role that may not drop slots fails here, and changes nothing
             open_gap(conn, name, "teardown", BEGUN)
-            if read_slot(conn, name):
+            if self._own_slot():
                 conn.execute("SELECT pg_drop_replication_slot(%s)", [name])
                 removed.append(f"slot {name}")
         if self._cluster:

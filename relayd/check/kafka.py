@@ -183,7 +183,7 @@ class KafkaCheck:
         kafka = self._settings.kafka
         counts = {name: in_use(self._counts, name, info) for name, info in usable.items()}
         for name, info in usable.items():
-            if counts[name] < info.partitions:
+            if counts[name] < info.partitions and not info.compacted:
                 self._findings.warn(
                     "unused_partitions",
                     f"Topic {name} has {info.partitions} partitions. relayd keeps hashing keys over {counts[name]}, "

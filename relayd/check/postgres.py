@@ -46,7 +46,8 @@ def examine(conn: Connection, settings: Settings, sample: Sample, findings: Find
     current = slot_state if slot_state and slot_state.format == VERSION else None
     for outbox, table in partitions.to_review(current, catalog):
         with suppress(psycopg.errors.LockNotAvailable):
-            for name in sorted(leaf.name for leaf in partitions.suspects(conn, outbox, table).values()):
+            suspects = partitions.suspects(conn, outbox, table, current.delivered_xid if current else 0)
+            for name in sorted(leaf.name for leaf in suspects.values()):
                 findings.warn(
                     "attached_rows",
                     f"Partition {name} was attached or rewritten, and no relay has examined it yet. The next one halts "

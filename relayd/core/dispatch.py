@@ -41,9 +41,9 @@ class NeedsLookup(Exception):
 class CannotStore(NeedsOperator):
     """Nothing was done: the event can be neither sent nor stored. A change to one of `topics` could clear that."""
 
-    def __init__(self, reason: Reason, message: str, topics: Collection[str] = ()) -> None:
+    def __init__(self, reason: Reason, message: str, topics: Collection[str] = (), cause: str = "") -> None:
         super().__init__(reason, message)
-        self.topics = topics
+        self.topics, self.cause = topics, cause
 
 
 class Dispatcher:
@@ -199,6 +199,7 @@ class Dispatcher:
                 f"{event} Fix the topic, or fix the routes and send SIGHUP; or set dead_letters.policy to store, "
                 "which holds back only this event's key.",
                 topics,
+                cause,
             )
         return CannotStore(
             Reason.DEAD_LETTERS_FULL,
@@ -206,6 +207,7 @@ class Dispatcher:
             f"{self.blocked.bytes} bytes, and may hold {self._max_count} of {self._max_bytes}. Retry or discard some "
             "with `relayd dead-letters`, or raise dead_letters.max_count or max_bytes and send SIGHUP.",
             topics,
+            cause,
         )
 
 

@@ -52,13 +52,15 @@ def run_session(
     """`conn` is closed before the loop starts. However the session ends, the producer is purged and dropped."""
     settings, routes, slot = state.settings, state.routes, state.settings.postgres.slot
     transactional, jobs, restart = settings.delivery == "exactly_once", list[Job](), Event()
-    takeover = Takeover(state, cluster, conn, identity := slot_lock.identify())
+    with slot_lock.held_throughout():
+        takeover = Takeover(state, cluster, conn, identity := slot_lock.identify())
     with ExitStack() as parts:
         producer = (TransactionalProducer if transactional else KafkaProducer)(
             settings.kafka, state.smallest_limit, takeover.stored.address
         )
         parts.callback(producer.close)
-        first, confirmed_lsn = takeover.resume(producer, streaming=mode is not Mode.REDRIVE)
+        with slot_lock.held_throughout():
+            first, confirmed_lsn = takeover.resume(producer, streaming=mode is not Mode.REDRIVE)
         resume, store = first.checkpoint, takeover.store
 
         def add(*new: Job) -> None:

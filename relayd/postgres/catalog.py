@@ -42,6 +42,7 @@ class Leaf(msgspec.Struct, frozen=True, omit_defaults=True):
     filenode: int  # new after each rewrite
     toast: int
     doubted: bool = False  # only in the slot state: it may hold rows that were never streamed
+    detached: bool = False  # and those were written while it was being detached
 
 
 class Table(NamedTuple):
@@ -57,6 +58,7 @@ class Table(NamedTuple):
     generated: list[str]  # those that it does not
     leaves: dict[int, Leaf]  # by OID; empty for a plain table that is published by name, and so stays logged
     partitioned_by: list[str]  # columns of range and list partition keys at any level, bar identity columns
+    horizon: int = 0  # earlier transactions had ended before `leaves` was read
 
 
 class Server(NamedTuple):
@@ -189,6 +191,14 @@ SELECT oid, format('%%s.%%I', relnamespace::regnamespace, relname), attachment, 
 FROM tree JOIN pg_class USING (oid) WHERE relkind = 'r'
 """
 
+# The oldest transaction that is running in this database.
+_HORIZON = """
+SELECT least(pg_snapshot_xmax(s)::text::bigint, (
+    SELECT min(x::text::bigint) FROM pg_snapshot_xip(s) x
+    WHERE NOT EXISTS (SELECT FROM pg_stat_activity WHERE backend_xid = x::xid AND datname <> current_database())
+)) FROM pg_current_snapshot() s
+"""
+
 # Each column that a partition key uses, also in an expression, has an internal dependency on its own table.
 _PARTITION_COLUMNS = """
 SELECT attname::text FROM pg_partitioned_table
@@ -219,9 +229,9 @@ def read_table(conn: Connection, table: str, publication: str = "", where: str =
         return None
     found_columns = conn.execute(_COLUMNS, {"oid": row[0]}).fetchall()
     columns = tuple(Column(*column) for generated, *column in found_columns if not generated)
-    found = Table._make((*row, columns, [column[1] for column in found_columns if column[0]], {}, []))
+    found = Table._make((*row, columns, [column[1] for column in found_columns if column[0]], {}, [], 0))
     if found.kind == "p" or found.membership == 0:
-        found.leaves.update(read_leaves(conn, found.oid))
+        found = found._replace(horizon=conn.one(_HORIZON)[0], leaves=read_leaves(conn, found.oid))
     if found.kind == "p":
         keys = conn.execute(_PARTITION_COLUMNS, [[found.oid, *found.descendants]])
         found.partitioned_by.extend(name for (name,) in keys)

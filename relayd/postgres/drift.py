@@ -17,9 +17,12 @@ from relayd.postgres.connection import stream_name
 from relayd.postgres.schema import OutboxState, SlotState
 from relayd.settings.model import Settings
 
-# Guesses from a column's name at whether applications update it. The first pattern wins.
+# Guesses from a column's name at whether applications update it. A name for a state outweighs the others.
 _NAMES_A_STATE = re.compile(
     "status|state|stage|phase|done|process|publish|sent|deliver|dispatch|complet|attempt|retr|updat|modif|archiv|delet"
+)
+_NAMES_A_CREATION = re.compile(
+    "creat|insert|occur|added|emitted|produced|raised|recorded|logged|enqueued|written|^(event_?)?(ts|at|day|date|time.*)$"
 )
 _NAMES_AN_IDENTITY = re.compile(
     "(id|key|name|type|topic|tenant|region|shard|bucket|seq|sequence|day|date|week|month|year)$"
@@ -59,6 +62,13 @@ def unstreamed_rows(slot_state: SlotState, catalog: Catalog) -> Iterator[NeedsOp
                 "attached with rows in it, or rewritten by ALTER TABLE, as SET LOGGED does. Unless they are not "
                 "wanted, send those that Kafka lacks with `relayd verify --repair`. "
                 f"Then run `{trust_command(names)}`.",
+            )
+        if table and (names := sorted(leaf.name for leaf in partitions.detached(outbox, table).values())):
+            yield NeedsOperator(
+                Reason.UNSTREAMED_ROWS,
+                f"{', '.join(names)} may have been written to during DETACH CONCURRENTLY, and Postgres leaves such "
+                "rows out of the stream. To send them, attach it again and run `relayd verify --repair`. Then, or "
+                f"if it had no writers, run `{trust_command(names)}`. With SELECT on the partitions, relayd can tell.",
             )
 
 
@@ -105,13 +115,17 @@ def server_faults(settings: Settings, catalog: Catalog) -> Iterator[NeedsOperato
             "by name: `ALTER SYSTEM SET synchronous_standby_names = 'name'; SELECT pg_reload_conf();`",
         )
     if slot and (slot.plugin != "pgoutput" or not slot.here or slot.two_phase):
-        found = (
-            "belongs to another database" if slot.plugin and not slot.here else f"has plugin {slot.plugin}"
-        )
+        found = "decodes two-phase commits" if slot.two_phase else f"has plugin {slot.plugin}"
+        fix = "Set postgres.slot to another name."
+        if slot.plugin and not slot.here:
+            found = "belongs to another database"
+            fix += (
+                " If this database is a copy of that one, first run `relayd teardown --force` here, which leaves the "
+                "original alone, and give this relay other topics."
+            )
         yield NeedsOperator(
             Reason.SLOT_UNUSABLE,
-            f"Slot {name} {'decodes two-phase commits' if slot.two_phase else found}. relayd needs a plain "
-            "pgoutput slot of this database. Set postgres.slot to another name.",
+            f"Slot {name} {found}. relayd needs a plain pgoutput slot of this database. {fix}",
         )
 
 
@@ -218,7 +232,7 @@ def table_faults(settings: Settings, name: str, table: Table | None) -> Iterator
         "is not a table. Name the table that the rows are inserted into": table.kind not in "rp",
         "is a partition. Name the partitioned table at its root": table.is_partition,
         "is unlogged or foreign, or has such a partition, so its rows never reach the log. "
-        "Run `ALTER TABLE name SET LOGGED;`": table.unlogged,
+        "Run `ALTER TABLE name SET LOGGED;`, or detach the foreign one": table.unlogged,
         "has tables that inherit from it, whose rows would not be relayed. "
         "Use declarative partitioning": table.kind == "r" and table.descendants,
         f"has a row filter or column list in publication {settings.postgres.publication}, which hides events "
@@ -246,7 +260,7 @@ def _may_be_updated(column: Column) -> bool:
     if column.type_oid == type_oids.BOOL or _NAMES_A_STATE.search(name):
         return True
     if column.type_oid in type_oids.MOMENTS:
-        return not (column.not_null or column.default)
+        return not ((column.not_null or column.default) and _NAMES_A_CREATION.search(name))
     serial = (column.default or "").startswith("nextval(")
     return not (serial or column.type_oid == type_oids.UUID or _NAMES_AN_IDENTITY.search(name))
 

@@ -1,19 +1,23 @@
-"""Finding rows that entered an outbox without passing through the WAL.
+"""Finding rows that entered an outbox without reaching the stream.
 
-There are two ways: attaching a table that has rows, and loading a partition while it is unlogged. Each changes the
-partition's `Leaf`. The relay confirms nothing while a leaf differs from the slot state, so the slot is still
-before the change when it is reviewed here. A changed leaf is accepted if any of these holds:
+There are three ways: attaching a table that has rows, loading a partition while it is unlogged, and writing to one
+that DETACH CONCURRENTLY has begun to detach. Each changes or removes the partition's `Leaf`. The relay confirms
+nothing while the leaves differ from the slot state, so the slot is still before the change when it is reviewed here.
+A changed leaf is accepted if any of these holds:
 
 - It was created as a partition, and has not been rewritten.
 - It was only rewritten, by something that cannot add rows: VACUUM FULL, CLUSTER, TRUNCATE or pg_repack.
 - It is empty.
-- The slot has an insert for each of its rows.
+- The slot has an insert for each of its rows; for a detached one, each of its recent rows.
 
 Any other is recorded as doubted, which halts the relay until an operator decides.
+
+A row is recent if its transaction id is at or after the `horizon`: all earlier ones had ended before the change.
 """
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from operator import itemgetter
 
 import msgspec
@@ -23,7 +27,7 @@ from msgspec.structs import replace
 from relayd.postgres.catalog import Catalog, Leaf, Table
 from relayd.postgres.connection import Connection
 from relayd.postgres.digests import Digests
-from relayd.postgres.rows import Ordered, identity_columns, lock, pages, read_snapshot
+from relayd.postgres.rows import Ordered, lock, pages, read_snapshot, unique_columns
 from relayd.postgres.schema import OutboxState, SlotState
 from relayd.postgres.slot_peek import past_every_commit, unconfirmed_rows
 from relayd.settings.model import Settings
@@ -48,6 +52,35 @@ SELECT FROM pg_depend d JOIN pg_attribute a ON attrelid = objid AND attnum = 1
 WHERE classid = 'pg_class'::regclass AND objid = %s::oid AND deptype = 'i' AND NOT d.xmin = a.xmin
 """
 
+# pg_repack copies the rows before the transaction that swaps the files. ALTER TABLE does both in one.
+_ROWS_FROM_REPACK = """
+SELECT FROM pg_extension, pg_index i WHERE extname = 'pg_repack' AND indrelid = {oid} AND indisunique
+AND (SELECT xmin {rows} ORDER BY age(xmin) DESC LIMIT 1)
+    <> ALL (SELECT xmin FROM pg_class WHERE oid IN ({oid}, indexrelid))
+"""
+
+# DETACH CONCURRENTLY leaves the bounds behind as a CHECK constraint, unless they are a hash or one implies them.
+_DETACHED = """
+WITH pending AS (SELECT xmin FROM pg_inherits WHERE inhrelid = ANY (%(path)s::oid[]) AND inhdetachpending),
+checks AS (SELECT xmin FROM pg_constraint WHERE conrelid = %(oid)s::oid AND contype = 'c'
+           AND conname NOT IN (SELECT conname FROM pg_constraint WHERE conrelid = %(root)s::oid))
+SELECT format('%%s.%%I', relnamespace::regnamespace, relname),
+       EXISTS (SELECT FROM pending p WHERE
+           EXISTS (SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()
+                   AND age(backend_xmin) >= age(p.xmin))
+           OR EXISTS (SELECT FROM pg_locks WHERE relation = c.oid AND mode = 'RowExclusiveLock')),
+       EXISTS (TABLE pending) OR EXISTS (SELECT FROM checks WHERE {recent}),
+       EXISTS (TABLE checks)
+           OR EXISTS (SELECT FROM pg_partitioned_table WHERE partrelid = ANY (%(path)s::oid[]) AND partstrat = 'h')
+FROM pg_class c WHERE oid = %(oid)s::oid
+"""
+
+
+def _recent(horizon: int) -> str:
+    """A condition on `xmin`, which has only the low 32 bits of the transaction id."""
+    newest = "(SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint)"
+    return f"(xmin::text::bigint - {horizon}) & 4294967295 <= {newest} - {horizon}"
+
 
 def changed(outbox: OutboxState, table: Table) -> dict[int, Leaf]:
     known = outbox.leaves
@@ -58,6 +91,10 @@ def changed(outbox: OutboxState, table: Table) -> dict[int, Leaf]:
     }
 
 
+def removed(outbox: OutboxState, table: Table) -> dict[int, Leaf]:
+    return {oid: leaf for oid, leaf in outbox.leaves.items() if not (oid in table.leaves or leaf.detached)}
+
+
 def doubted(outbox: OutboxState, table: Table) -> dict[int, Leaf]:
     """The doubted leaves that are still attached. On another cluster, they are matched by name."""
     recorded = {oid: leaf.name for oid, leaf in outbox.leaves.items() if leaf.doubted}
@@ -66,16 +103,21 @@ def doubted(outbox: OutboxState, table: Table) -> dict[int, Leaf]:
     return {oid: leaf for oid, leaf in table.leaves.items() if leaf.name in recorded.values()}
 
 
+def detached(outbox: OutboxState, table: Table) -> dict[int, Leaf]:
+    """The leaves that were doubted as they were detached, and are not back."""
+    return {oid: leaf for oid, leaf in outbox.leaves.items() if leaf.detached and oid not in table.leaves}
+
+
 def to_review(slot_state: SlotState | None, catalog: Catalog) -> list[tuple[OutboxState, Table]]:
     return [
         (outbox, table)
         for outbox in (slot_state.outboxes if slot_state else ())
         if (table := catalog.tables.get(outbox.name)) and table.oid == outbox.table_oid
-        if changed(outbox, table)
+        if changed(outbox, table) or removed(outbox, table)
     ]
 
 
-def suspects(conn: Connection, outbox: OutboxState, table: Table) -> dict[int, Leaf]:
+def suspects(conn: Connection, outbox: OutboxState, table: Table, horizon: int) -> dict[int, Leaf]:
     """The changed leaves whose rows must be checked against the slot. This writes nothing."""
     reviewed = {step for leaf in outbox.leaves.values() for step in leaf.attachment.split()}
 
@@ -87,7 +129,7 @@ def suspects(conn: Connection, outbox: OutboxState, table: Table) -> dict[int, L
             steps = set(leaf.attachment.split()) - reviewed
             return leaf.filenode == oid and all(map(created_as_partition, steps))
         same_place = before.attachment == leaf.attachment and not before.doubted
-        return same_place and not _rewritten_by_alter_table(conn, table, oid, before, leaf)
+        return same_place and not _rewritten_by_alter_table(conn, table, oid, before, horizon)
 
     return {
         oid: leaf
@@ -98,17 +140,21 @@ def suspects(conn: Connection, outbox: OutboxState, table: Table) -> dict[int, L
     }
 
 
-def _rewritten_by_alter_table(conn: Connection, table: Table, oid: int, before: Leaf, leaf: Leaf) -> bool:
+def _rewritten_by_alter_table(conn: Connection, table: Table, oid: int, before: Leaf, horizon: int) -> bool:
     """SET LOGGED is such a rewrite, and afterwards looks like any other, such as a column type change."""
+    leaf = table.leaves[oid]
     if leaf.filenode == before.filenode:
         return False
     if leaf.toast:  # VACUUM FULL, CLUSTER and TRUNCATE keep the TOAST table
         return leaf.toast != before.toast and not conn.execute(_TOAST_FROM_REPACK, [leaf.toast]).rowcount
-    # Only ALTER TABLE gives the rows its own transaction id.
+    # They also keep each row's transaction id. ALTER TABLE gives every row its own.
     with suppress(psycopg.errors.InsufficientPrivilege):
-        rewriter = f"(SELECT xmin FROM pg_class WHERE oid = {oid})"
-        query = f"SELECT EXISTS (SELECT FROM {table.name} WHERE {_in_leaf(conn, oid)} AND xmin = {rewriter})"
-        return bool(conn.one(query.encode())[0])
+        rows = f"FROM {table.name} WHERE {_in_leaf(conn, oid)}"
+        proofs = (
+            f"SELECT {rows} AND NOT {_recent(horizon)} LIMIT 1",
+            _ROWS_FROM_REPACK.format(oid=oid, rows=rows),
+        )
+        return not any(conn.execute(proof.encode()).rowcount for proof in proofs)
     return True
 
 
@@ -119,32 +165,65 @@ def _in_leaf(conn: Connection, oid: int) -> str:
 
 
 def _not_in_slot(
-    conn: Connection, settings: Settings, slot_state: SlotState, name: str, table: Table, oids: Iterable[int]
+    settings: Settings,
+    conn: Connection,
+    slot_state: SlotState,
+    name: str,
+    table: Table,
+    rows: Mapping[int, str],
 ) -> set[int]:
-    """The leaves that have a row for which the slot has no insert."""
-    with read_snapshot(settings.postgres) as reader:
+    """The leaves that have a row for which the slot has no insert. `rows` has a query for each."""
+    with suppress(psycopg.ProgrammingError), read_snapshot(settings.postgres) as reader:
         lock(reader, table)
-        identity = identity_columns(reader, table, settings.outboxes[name])
-        identify = itemgetter(*(at for at, column in enumerate(table.columns) if column.name in identity))
+        mapped = settings.routers()[name].plan(table.columns).needs  # the others may be updated
+        identity = unique_columns(reader, table, settings.outboxes[name])
+        indexes = [at for at, column in enumerate(table.columns) if column.name in identity]
+        identify = itemgetter(*(indexes or mapped or range(len(table.columns))))
         until_lsn = past_every_commit(conn, slot_state.slot)
         with unconfirmed_rows(settings, slot_state, {name: table}, until_lsn, moved_too=True) as inserts:
             streamed = Digests(hash(identify(row)) for _, row in inserts)
         found = set()
-        for oid in oids:
-            query = f"{Ordered(table, None).select(where=[_in_leaf(reader, oid)])} LIMIT {streamed.count + 1}"
-            if sum(not streamed.take(hash(identify(row))) for page in pages(reader, query) for row in page):
+        for oid, query in rows.items():
+            limited = pages(reader, f"{query} LIMIT {streamed.count + 1}")
+            if sum(not streamed.take(hash(identify(row))) for page in limited for row in page):
                 found.add(oid)
         return found
+    return set(rows)  # they cannot be read
 
 
-def review(conn: Connection, settings: Settings, slot_state: SlotState, catalog: Catalog) -> None:
+def review(
+    conn: Connection, settings: Settings, slot_state: SlotState, catalog: Catalog, horizons: Mapping[str, int]
+) -> None:
     """Store each changed leaf as accepted or doubted. Only the leader may call this."""
     for outbox, table in to_review(slot_state, catalog):
-        unclear = set(suspects(conn, outbox, table))
-        with suppress(psycopg.errors.InsufficientPrivilege):
-            unclear = unclear and _not_in_slot(conn, settings, slot_state, outbox.name, table, unclear)
+        horizon = max(horizons.get(outbox.name, 0), slot_state.delivered_xid)
+        not_in_slot = partial(_not_in_slot, settings, conn, slot_state, outbox.name, table)
+        rows = {
+            oid: Ordered(table, None).select(where=[_in_leaf(conn, oid)])
+            for oid in suspects(conn, outbox, table, horizon)
+        }
+        unclear = not_in_slot(rows) if rows else set()
         leaves = {oid: replace(leaf, doubted=oid in unclear) for oid, leaf in changed(outbox, table).items()}
-        save(conn, slot_state.slot, outbox.name, leaves, outbox.leaves.keys() - table.leaves.keys())
+        gone = removed(outbox, table)
+        for oid, leaf in list(gone.items()):
+            path = [table.oid, *(int(step.partition(":")[0]) for step in leaf.attachment.split())]
+            query = _DETACHED.format(recent=_recent(horizon)).encode()
+            found = conn.execute(query, {"oid": oid, "root": table.oid, "path": path}).fetchone()
+            if found is None or leaf.doubted:  # dropped, or detached to settle the doubt
+                continue
+            name, has_writers, surely_concurrent, maybe_concurrent = found
+            recent = Ordered(table._replace(name=name), None).select(where=[_recent(horizon)])
+            readable, size = conn.one(
+                "SELECT has_table_privilege(%s::oid, 'SELECT'), pg_relation_size(%s::oid)", [oid, oid]
+            )
+            if has_writers:
+                del gone[oid]  # until the next review
+            elif (
+                size and (surely_concurrent or (maybe_concurrent and readable)) and not_in_slot({oid: recent})
+            ):
+                leaves[oid] = replace(leaf, name=name, doubted=True, detached=True)
+        if leaves or gone:
+            save(conn, slot_state.slot, outbox.name, leaves, gone)
 
 
 def save(

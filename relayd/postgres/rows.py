@@ -1,6 +1,6 @@
 """Reading an outbox table so that each row has exactly the bytes that the stream would carry."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain
 from typing import NamedTuple, Self
@@ -130,12 +130,19 @@ class Ordered(NamedTuple):
 
 
 def identity_columns(conn: Connection, table: Table, outbox: OutboxSettings) -> list[str]:
-    """What tells one row from another: the primary key or a unique index, or else the whole row.
+    """What tells one row from another: the primary key or a unique index, or else the whole row."""
+    return unique_columns(conn, table, outbox) or [
+        column.name for column in table.columns if column.name not in _updated(outbox)
+    ]
 
-    The columns of `new_rows` are left out, since they are updated.
-    """
-    updated = outbox.new_rows.keys() if isinstance(outbox.new_rows, dict) else set()
-    carried = [column.name for column in table.columns if column.name not in updated]
+
+def _updated(outbox: OutboxSettings) -> Collection[str]:
+    return outbox.new_rows if isinstance(outbox.new_rows, dict) else ()
+
+
+def unique_columns(conn: Connection, table: Table, outbox: OutboxSettings) -> list[str]:
+    """Those of the primary key or a unique index, without the columns of `new_rows`, which are updated."""
+    carried = {column.name for column in table.columns}
     for (names,) in conn.execute(
         """SELECT array_agg(attname::text ORDER BY attnum) FROM pg_index
            JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)
@@ -143,6 +150,6 @@ def identity_columns(conn: Connection, table: Table, outbox: OutboxSettings) -> 
            GROUP BY indexrelid, indisprimary HAVING bool_and(attnotnull) ORDER BY indisprimary DESC, indexrelid""",
         [table.oid],
     ):
-        if (kept := [name for name in names if name not in updated]) and set(kept) <= set(carried):
+        if (kept := [name for name in names if name not in _updated(outbox)]) and set(kept) <= carried:
             return kept
-    return carried
+    return []

@@ -11,7 +11,7 @@ import psycopg
 from psycopg import sql
 
 from relayd.core.lsn import TimelineHistory, parse_lsn
-from relayd.errors import Transient
+from relayd.errors import NeedsOperator, Transient
 from relayd.postgres.catalog import lock_key
 from relayd.postgres.connection import Connection, connect
 from relayd.settings.model import PostgresSettings
@@ -70,6 +70,15 @@ class SlotLock:
                 return False
             time.sleep(0.05)
         return True
+
+    @contextmanager
+    def held_throughout(self) -> Iterator[None]:
+        """A fault found in the block stands only if the lock is still held, so no other leader has moved on."""
+        try:
+            yield
+        except NeedsOperator:
+            self.conn.execute("SELECT")
+            raise
 
     def identify(self) -> Identity:
         system_id, timeline, flushed = self._command("IDENTIFY_SYSTEM")[:3]

@@ -8,7 +8,7 @@ from relayd.postgres.schema import require_set_up
 from relayd.relay.job import Job
 from relayd.relay.monitor import Monitor, Observation
 from relayd.relay.state import RelayState
-from relayd.relay.tasks import Task, Worker
+from relayd.relay.tasks import Task, Worker, sleep
 
 
 class PartitionReview(Job):
@@ -17,15 +17,19 @@ class PartitionReview(Job):
         self._monitor = monitor
         self._worker = Worker("partitions", state.wakeup)
         self._due = False
+        self._horizons: dict[str, int] = {}  # by outbox, from the last observation without a change
 
     def observe(self, observation: Observation) -> None:
         self._due = observation.partitions_changed
+        if not self._due:
+            self._horizons = {name: t.horizon for name, t in observation.catalog.tables.items() if t}
 
     def run(self) -> Task[None]:
         while True:
             if self._due:
                 yield from self._worker.run(self.review)
                 self._due = False
+                yield from sleep(0.1)  # a detach may still be waiting for its writers
                 self._monitor.poke()
             yield
 
@@ -34,7 +38,7 @@ class PartitionReview(Job):
         settings = self._state.settings
         with closing(self._state.connect(3600)) as conn:
             slot_state = require_set_up(conn, settings.postgres.slot)
-            partitions.review(conn, settings, slot_state, read_catalog(conn, settings))
+            partitions.review(conn, settings, slot_state, read_catalog(conn, settings), self._horizons)
 
     def close(self) -> None:
         self._worker.close()

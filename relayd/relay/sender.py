@@ -6,7 +6,7 @@ from functools import partial
 from relayd.core.ack_tracker import AckTracker, Batch
 from relayd.core.checkpoint import Checkpoint
 from relayd.core.dispatch import CannotStore, Dispatcher, Lookup, NeedsLookup
-from relayd.errors import NeedsOperator
+from relayd.errors import NeedsOperator, Reason
 from relayd.postgres.fencing import write_checkpoint
 from relayd.relay.committer import Committer
 from relayd.relay.database import Database
@@ -74,7 +74,8 @@ class Sender:
                 yield from self.look_up(need.kind, need.names)
             except CannotStore as fault:
                 self._tracker.add(batch)
-                self._stuck[traffic] = fault
+                if fault.cause != Reason.REPARTITIONING:  # which ends by itself
+                    self._stuck[traffic] = fault
                 yield from sleep(0.5)
                 yield from self.look_up(Lookup.TOPICS, fault.topics)
             else:

@@ -105,7 +105,7 @@ class TopicCache(Job):
         self._state.metrics.unused_partitions = {
             name: info.partitions - partition_counts.in_use(counts, name, info)
             for name, info in found.items()
-            if isinstance(info, TopicInfo)
+            if isinstance(info, TopicInfo) and not info.compacted  # which cannot be repartitioned
         }
         yield from self._apply({name: found[name] for (name,) in self._dispatcher.topics})
 

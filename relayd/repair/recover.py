@@ -36,6 +36,7 @@ from relayd.repair.compare import Comparison
 from relayd.repair.expected import Loss
 from relayd.repair.key_order import Expected, KeyEvent, KeyHistory
 from relayd.repair.reconciliation import Discrepancies, Reconciliation, chosen_events
+from relayd.repair.repartitions import restore_counts
 from relayd.repair.row_filter import RowFilter
 from relayd.repair.verify import Agree, Report
 from relayd.settings.model import Settings
@@ -81,6 +82,7 @@ def recover(settings: Settings, *, dry_run: bool, accept_unknown: bool, agree: A
         if dry_run:
             recovery.rehearse(catalog)
         else:
+            restore_counts(conn, cluster, slot)
             recovery.run(checkpoints, committed, agree)
     return report
 
@@ -191,6 +193,10 @@ class _Run:
                 )
                 continue
             Ordered.of(self._conn, outbox.name, config, table, needed=True)
+            unknowns += [
+                f"{leaf.name} was detached, and may have unsent rows."
+                for leaf in partitions.detached(outbox, table).values()
+            ]
             deleted, updated = _changes(self._conn, table)
             # A failover clears the statistics, and an empty table names no topics to search, so assume deletes.
             if had_events and not self._conn.one(f"SELECT EXISTS (TABLE {table.name})".encode())[0]:
@@ -324,7 +330,8 @@ class _Run:
             table and self._same_cluster and table.oid == outbox.table_oid and self._slot_state.format > 1
         ):
             return outbox
-        suspects = partitions.suspects(self._conn, outbox, table)  # there is no slot to check them against
+        # There is no slot to check them against.
+        suspects = partitions.suspects(self._conn, outbox, table, self._slot_state.delivered_xid)
         doubted = {oid: replace(leaf, doubted=True) for oid, leaf in suspects.items()}
         return replace(outbox, leaves=outbox.leaves | doubted)
 

@@ -154,3 +154,45 @@ def test_keys_stay_in_a_topic_that_is_made_again_before_the_relay_notices(outbox
     send_each_key(outbox)
     records = read(outbox.topic, 2 * KEYS)
     assert hashed_over(records, 4) or hashed_over(records, 8)
+
+
+def test_keys_do_not_move_back_when_the_database_is_restored(private_outbox, kafka, relayd, read):
+    database = private_outbox
+    kafka.create_topic(database.topic, 2)
+    relay = relayd(database, ordered()).start()
+    send_each_key(database)
+    relay.stop()
+    restore = database.postgres.snapshot()
+    relay.start()
+    add_partitions(kafka, database.topic, 6)
+    relay.cli("repartition", database.topic, "--yes")
+    send_each_key(database)
+    relay.stop()
+    add_partitions(kafka, database.topic, 8)
+    restore()
+
+    relay.cli("recover", "--yes", "--accept-unknown")
+    relay.start()
+    old = read(database.topic, 2 * KEYS)
+    send_each_key(database)
+
+    assert hashed_over([record for record in read(database.topic, len(old) + KEYS) if record not in old], 6)
+
+
+def test_a_compacted_topic_is_not_repartitioned(outbox, kafka, relayd):
+    kafka.create_topic(outbox.topic, 2, {"cleanup.policy": "compact"})
+    relay = relayd(outbox, {"delivery": "exactly_once"}).start()
+    send_each_key(outbox)
+    add_partitions(kafka, outbox.topic, 4)
+    assert "is compacted" in relay.cli("repartition", outbox.topic, "--yes", expect=1).stderr
+
+
+def test_a_pause_without_a_dead_letter_store_is_no_halt(outbox, kafka, relayd, read):
+    kafka.create_topic(outbox.topic, 2)
+    relay = relayd(outbox, {"dead_letters": {"policy": "halt"}}).start()
+    request = "jsonb_build_object('id', 'a', 'topic', %s::text, 'until', now() + interval '4 s')"
+    outbox.sql(f"UPDATE relayd.slots SET repartition = {request}", [outbox.topic])
+    relay.wait_for(lambda: outbox.value("SELECT repartition ? 'drained' FROM relayd.slots"), "it paused")
+    event = outbox.emit()
+    assert [record.id for record in read(outbox.topic, 1)] == [event]
+    assert relay.metric("relayd_errors_total") == 0

@@ -1,11 +1,14 @@
 """No command on a copy of the database disturbs the original's relay."""
 
 import json
+import signal
 import subprocess
+import time
 
 import pytest
 
 from dev.postgres import Postgres
+from dev.processes import wait_until
 from tests.harness.damage import ordered
 from tests.harness.database import Database
 from tests.harness.topics import messages
@@ -20,6 +23,24 @@ def restored_dump(original, own):
 
 def cloned_server(original, own):
     return Database(own(original.postgres.clone()), original.name)
+
+
+def test_a_copy_on_the_same_server_is_torn_down_without_the_originals_slot(private_outbox, relayd, read):
+    original = private_outbox
+    relay = relayd(original).start()
+    relay.stop()
+    copy = Database(original.postgres, f"{original.name}_copy").create(f"TEMPLATE {original.name}")
+    relay.start()
+    on_copy = relayd(original, {"postgres": {"dsn": copy.dsn}})
+
+    assert "relayd teardown --force" in on_copy.refuse_to_start()
+    on_copy.cli("teardown", "--force", "--yes")
+
+    assert copy.value("SELECT to_regnamespace('relayd')") is None
+    event = original.emit()
+    original.wait_confirmed()
+    assert [record.id for record in read(original.topic, 1)] == [event]
+    assert relay.metric("relayd_errors_total") == 0
 
 
 def writers(kafka, topic):
@@ -88,3 +109,22 @@ def test_a_copy_that_is_recovered_while_the_original_is_down_takes_a_cursor_topi
     ids.append(original.emit("original"))
     original.wait_confirmed()
     assert [record.id for record in read(original.topic, 2)] == ids
+
+
+def test_a_relay_that_lost_the_lock_while_it_watched_the_checkpoint_reports_no_fork(private_outbox, relayd):
+    database = private_outbox
+    first = relayd(database).start()
+    first.stop()
+    database.postgres.restart()
+    second = relayd(database).spawn()
+    wait_until(lambda: database.sql("SELECT 1 FROM pg_locks WHERE locktype = 'advisory'"), "it took the lock")
+    time.sleep(1)  # into the four seconds for which it watches
+    second.send(signal.SIGSTOP)
+    database.postgres.restart()
+    first.start()
+    database.emit()
+    database.wait_confirmed()
+    second.send(signal.SIGCONT)
+
+    second.wait_ready()
+    assert database.value("SELECT gap FROM relayd.slots") is None

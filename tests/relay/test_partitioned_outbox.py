@@ -4,9 +4,12 @@ import json
 import re
 import shlex
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from dev.processes import wait_until
 from tests.harness.damage import expire, report
 
 LONG_AGO = "2001-06-01"
@@ -104,6 +107,8 @@ def test_an_unlogged_load_halts_it_and_other_rewrites_do_not(database, relayd, r
         conn.execute(f"ALTER TABLE {leaf} SET UNLOGGED")
         loaded = database.emit("loaded", created_at=LONG_AGO, connection=conn)
         conn.execute(f"ALTER TABLE {leaf} SET LOGGED")
+        with conn.transaction():  # replaces the transaction id in pg_class
+            conn.execute(f"GRANT SELECT ON {leaf} TO PUBLIC")
 
     assert relay.wait_halted() == ["unstreamed_rows"]
     relay.stop()
@@ -129,6 +134,7 @@ def test_partitions_that_brought_no_rows_halt_nothing(partitioned, relayd, read)
     database.sql(attach("late", 2005))  # as pg_partman does; its rows are all in the slot
     database.sql("ALTER TABLE outbox ALTER payload SET NOT NULL, ADD note text")
     events = [database.emit(created_at=f"{year}-06-01") for year in (2003, 2004, 2005)]
+    database.sql("UPDATE outbox SET note = 'seen' WHERE tableoid = 'late'::regclass")  # it has no primary key
     database.sql("VACUUM (FULL, FREEZE) pg_attribute, pg_inherits")
 
     relay.configure(PRUNING)
@@ -136,6 +142,42 @@ def test_partitions_that_brought_no_rows_halt_nothing(partitioned, relayd, read)
 
     assert [record.id for record in read(database.topic)] == events
     assert relay.metric("relayd_errors_total") == 0
+
+
+@pytest.mark.core
+def test_rows_written_during_a_concurrent_detach_halt_it(database, relayd, read):
+    database.sql(
+        f"""CREATE TABLE outbox ({COLUMNS}, created_at timestamptz DEFAULT now()) PARTITION BY RANGE (created_at);
+            CREATE TABLE idle (LIKE outbox); {attach("idle", 2001)};
+            CREATE TABLE busy (LIKE outbox); {attach("busy", 2002, "MAXVALUE")}"""
+    )
+    relay = relayd(database, {"outboxes": {"default": {"order_by": "created_at"}}}).start()
+    events = [database.emit("old", created_at=LONG_AGO)]
+    database.wait_confirmed()
+    database.sql("ALTER TABLE outbox DETACH PARTITION idle CONCURRENTLY")
+    database.wait_confirmed()
+    assert relay.metric("relayd_errors_total") == 0
+
+    with ThreadPoolExecutor() as pool, database.connect(autocommit=False) as conn:
+        conn.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        events.append(database.emit("k", created_at="2002-01-01", connection=conn))
+        detach = pool.submit(database.sql, "ALTER TABLE outbox DETACH PARTITION busy CONCURRENTLY")
+        wait_until(
+            lambda: database.value("SELECT bool_or(inhdetachpending) FROM pg_inherits"), "it has begun"
+        )
+        time.sleep(1.5)  # the relay reviews the partition meanwhile
+        events.append(database.emit("k", created_at="2002-01-02", connection=conn))
+    detach.result()
+
+    assert relay.wait_halted() == ["unstreamed_rows"]
+    assert events[2] not in [record.id for record in read(database.topic)]
+    assert database.confirmed() < database.wal_position()
+    trust = trust_command(relay)
+    database.sql(attach("busy", 2002, "MAXVALUE"))
+    relay.cli("verify", "--repair", "--yes")
+    relay.cli(*trust)
+    relay.wait_ready()
+    assert [record.id for record in read(database.topic, 3)] == events
 
 
 def test_a_partition_that_comes_back_with_rows_halts_it_until_it_is_detached(partitioned, relayd):
@@ -201,8 +243,14 @@ def test_recover_settles_the_partitions_too(partitioned, relayd):
         ("done boolean NOT NULL DEFAULT false", "false", "true", {"done": False}),
         ("st text NOT NULL DEFAULT 'new'", "'new'", "'sent'", {"st": "new"}),
         ("handled timestamptz", "NULL", "now()", {"handled": None}),
+        (
+            "acked_at timestamptz NOT NULL DEFAULT 'epoch'",
+            "'epoch'",
+            "now()",
+            {"acked_at": "1970-01-01 00:00:00+00"},
+        ),
     ],
-    ids=["flag", "status", "nullable time"],
+    ids=["flag", "status", "nullable time", "time with a default"],
 )
 def test_a_row_that_an_update_moves_is_not_sent_again(database, relayd, read, column, new, handled, said):
     (name,) = said
