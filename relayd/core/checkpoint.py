@@ -43,7 +43,7 @@ class Forked(NeedsOperator):
 
 
 def follow(checkpoint: Checkpoint, history: TimelineHistory, flushed_lsn: int) -> Checkpoint:
-    """The same mark on this server's timeline. Raises if its log, which ends at `flushed_lsn`, cannot be the same."""
+    """The checkpoint on this server's timeline. Raises if its log, up to `flushed_lsn`, cannot be the same."""
     fork = history.end_of(checkpoint.timeline)
     if fork is None:
         raise Forked(f"its timeline {history.timeline} does not descend from timeline {checkpoint.timeline}")
@@ -62,9 +62,9 @@ def follow(checkpoint: Checkpoint, history: TimelineHistory, flushed_lsn: int) -
 def resume_from(
     checkpoint: Checkpoint | None, history: TimelineHistory, confirmed_lsn: int, flushed_lsn: int
 ) -> Checkpoint:
-    """The mark to carry on from on this server, whose slot relayd has confirmed up to `confirmed_lsn`."""
+    """The checkpoint to carry on from on this server, whose slot relayd has confirmed up to `confirmed_lsn`."""
     checkpoint = checkpoint and follow(checkpoint, history, flushed_lsn)
-    # A mark without a commit cannot say which events lie before it, should the slot have moved back.
+    # A checkpoint without a commit cannot say which events lie before it, should the slot have moved back.
     if (
         checkpoint is None
         or not checkpoint.commit_lsn
@@ -89,5 +89,5 @@ class CheckpointRecord(msgspec.Struct, frozen=True, kw_only=True):
     redriven: dict[str, list[int]] = msgspec.field(name="released", default={})  # dead letters, by topic
     epoch: int = 0  # of the relay that wrote it; one from a lower epoch is late, wherever it stands
     instance: str = ""  # of the Postgres server that was read
-    revision: int = 0  # of the slot's record there; a lower one means that the database was restored
+    revision: int = 0  # of the slot state there; a lower one means that the database was restored
     observed_at: float = 0  # when the relay last heard from that server

@@ -1,4 +1,4 @@
-"""Dead letters, and the keys that they hold."""
+"""Dead letters, and the keys that they block."""
 
 from collections import Counter
 from dataclasses import dataclass, field

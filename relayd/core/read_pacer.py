@@ -3,7 +3,7 @@
 The walsender makes one `send` for each frame. A reader that is always ready more than halves its speed, since
 each send then runs the whole TCP path; with the socket left alone for some milliseconds, the walsender only
 appends to its buffer. Left so long that the buffer fills, it stops. So while the stream is behind, empty the
-socket in one gulp, and come back when another good gulp has piled up. While it is caught up, read at once.
+socket in one burst, and come back when enough has piled up again. While it is caught up, read at once.
 """
 
 from operator import sub
@@ -21,9 +21,9 @@ class ReadPacer:
         self._period = 0.004
         self._read_before = self._read_at = 0.0
         self._cut_short = False
-        self._sent_before = self._last_sent = 0  # send times that end the last gulp, and this one so far
+        self._sent_before = self._last_sent = 0  # send times that end the last burst, and this one so far
         self._log_ended = False
-        self._size = self._longest_gap = 0  # of this gulp: bytes, and microseconds between sends
+        self._size = self._longest_gap = 0  # of this burst: bytes, and microseconds between sends
 
     def begin_burst(self, now: float) -> None:
         self._read_before, self._sent_before = self._read_at, self._last_sent
@@ -38,14 +38,14 @@ class ReadPacer:
             self._longest_gap = max(self._longest_gap, *map(sub, times[1:], times))
 
     def end_burst(self, commit_time: int) -> None:
-        """The gulp is dealt with. `commit_time` is that of its newest transaction."""
+        """The burst has been read. `commit_time` is that of its newest transaction."""
         span = (self._last_sent - self._sent_before) / 1e6
         # What the walsender's own buffer held may arrive just after the socket was emptied.
         self._cut_short = span < (self._read_at - self._read_before) / 2
         if self.behind and self._size:
             # The walsender waited either for room in its buffer or for commits. Both call for coming back sooner.
             sender_waited = self._longest_gap > self._period * 0.7e6
-            # By the sender's rate: a gulp is also large when the one before took long, which no pause can mend.
+            # By the sender's rate: a burst is also large when the one before took long, which no pause can fix.
             too_much = self._size * self._period > BURST * span
             factor = 0.8 if sender_waited or too_much else 1.2
             self._period = min(max(self._period * factor, SHORTEST), LONGEST)

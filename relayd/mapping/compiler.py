@@ -315,10 +315,10 @@ class Compiler:
         if (fixed := constant(template)) is not None:
             return self.bind(fixed, "text")
         form = b"".join(p.replace(b"%", b"%%") if isinstance(p, bytes) else b"%b" for p in template.parts)
-        holes = [p for p in template.parts if not isinstance(p, bytes)]
-        codes = [self.text(hole, strict=strict) for hole in holes]
+        fields = [p for p in template.parts if not isinstance(p, bytes)]
+        codes = [self.text(field, strict=strict) for field in fields]
         if strict:
-            codes = [self.unless_null(c, str, self._fail_null(h)) for c, h in zip(codes, holes, strict=True)]
+            codes = [self.unless_null(c, str, self._fail_null(h)) for c, h in zip(codes, fields, strict=True)]
         values = "".join(f"{code}, " for code in codes)
         if strict:
             return f"({self.bind(form, 'template')} % ({values}))"

@@ -209,7 +209,7 @@ def review(
             path = [table.oid, *(int(step.partition(":")[0]) for step in leaf.attachment.split())]
             query = _DETACHED.format(recent=_recent(horizon)).encode()
             found = conn.execute(query, {"oid": oid, "root": table.oid, "path": path}).fetchone()
-            if found is None or leaf.doubted:  # dropped, or detached to settle the doubt
+            if found is None or leaf.doubted:  # dropped, or detached by an operator who gave its rows up
                 continue
             name, has_writers, surely_concurrent, maybe_concurrent = found
             recent = Ordered(table._replace(name=name), None).select(where=[_recent(horizon)])

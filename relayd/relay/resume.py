@@ -1,7 +1,7 @@
-"""Where the slot's holder may carry on from, given what Postgres and Kafka remember. Nothing here writes.
+"""Where a new leader may carry on from, given what Postgres and Kafka remember. Nothing here writes.
 
-A copy of a database has the original's record, and so names the original's cursor topic and transactional id.
-`Checkpoints.require_original` must therefore pass before anything is fenced or written.
+A copy of a database has the original's slot state, and so names the original's cursor topic and transactional id.
+`StoredCheckpoints.require_original` must therefore pass before anything is fenced or written.
 """
 
 import time
@@ -138,7 +138,7 @@ def resume_point(
     *,
     streaming: bool = True,
 ) -> tuple[Checkpoint, int]:
-    """The mark to resume from, and the slot's position. `remembered` is this process's last mark and dead letter."""
+    """Where to resume, and the slot's position. `remembered` is this process's last checkpoint and dead letter id."""
     transactional = slot_state.delivery == "exactly_once"
     known = [(stored.checkpoint, stored.last_letter)] if stored else []
     if not transactional:  # its checkpoint trails, so either of these may be further
@@ -167,6 +167,6 @@ def resume_point(
         )
     furthest = max(usable, key=lambda checkpoint: checkpoint.order, default=None)
     resume = resume_from(furthest, history, min(confirmed_lsn, limit), identity.flushed_lsn)
-    # The progress of a backfill or replay is saved together with its dead letters, wherever those are settled.
+    # A backfill's or replay's progress is saved with its dead letters: in Kafka with exactly-once.
     saved = stored.checkpoint if stored and transactional else slot_state.checkpoint
     return replace(resume, progress=saved.progress if saved else ""), confirmed_lsn

@@ -1,4 +1,4 @@
-"""Feeding the sender with rows that are read from a table. The job that does so pauses the stream.
+"""Sending rows that are read from a table. The job that does so pauses the stream.
 
 The job's progress is part of the checkpoint. So it is committed with the records under exactly-once, and stored
 with any dead letters, and after a crash the job carries on from there.

@@ -14,7 +14,7 @@ CREATE TABLE relayd.slots (
     publication_owner oid NOT NULL,
     made_publication boolean NOT NULL,
     delivery text NOT NULL DEFAULT 'at_least_once',  -- exactly_once only while Kafka has a current cursor
-    epoch bigint NOT NULL DEFAULT 0,   -- rises at each takeover; shuts the last holder out
+    epoch bigint NOT NULL DEFAULT 0,   -- rises at each takeover; shuts the last leader out
     gap text,                          -- a fault that could not be seen again after a restart
     halt jsonb,                        -- why the relay last halted, until one streams again
     mark jsonb,                        -- how far the stream had got at the last stop or new dead letter
@@ -60,7 +60,7 @@ CREATE TABLE relayd.route_versions (
     FOREIGN KEY (slot, outbox) REFERENCES relayd.outboxes ON DELETE CASCADE ON UPDATE CASCADE
 );
 
--- Operators insert; the slot's holder sends the rows ahead of the stream and fills in the outcome.
+-- Operators insert; the leader sends the rows ahead of the stream and fills in the outcome.
 CREATE TABLE relayd.resends (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     slot text NOT NULL REFERENCES relayd.slots ON DELETE CASCADE,
@@ -116,7 +116,7 @@ CREATE INDEX dead_letters_by_key ON relayd.dead_letters (sha256(key), slot, topi
 CREATE INDEX dead_letters_heads ON relayd.dead_letters (sha256(key), slot, id) WHERE cause <> 'held';
 CREATE INDEX dead_letters_due ON relayd.dead_letters (slot, due_ms) WHERE due_ms IS NOT NULL;
 
--- Operators insert; the slot's holder acts and fills in the outcome. Kept as the record of who did what.
+-- Operators insert; the leader acts and fills in the outcome. Kept as the record of who did what.
 CREATE TABLE relayd.dead_letter_actions (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     slot text NOT NULL,
