@@ -72,14 +72,17 @@ def test_keys_stay_across_restarts_and_move_when_asked(grown, outbox, read):
 
 
 def test_a_slow_consumer_meets_each_key_in_order_across_the_switch(grown, outbox, kafka, name, delivery):
-    relay, seen = grown, defaultdict(list)
+    relay, seen, offsets = grown, defaultdict(list), set()
     assert "does not read" in relay.cli("repartition", outbox.topic, "--wait-for", name, expect=2).stderr
     with group_member(kafka, name) as consumer, ThreadPoolExecutor(1) as pool:
         consumer.subscribe([outbox.topic])
 
         def consume():
             for message in consumer.consume(1000, 0.05):
-                if (number := int(message.value())) > KEYS:
+                # librdkafka can fetch an offset again after a resume.
+                place = message.partition(), message.offset()
+                if (number := int(message.value())) > KEYS and place not in offsets:
+                    offsets.add(place)
                     seen[message.key()].append(number)
 
         relay.wait_for(lambda: consume() or consumer.assignment(), "the consumer joined")

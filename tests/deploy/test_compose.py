@@ -159,7 +159,7 @@ def test_the_playground_fills_the_dashboard_and_trips_the_alerts(playground, rea
         assert promtool("check", "metrics", input=relay.get("/metrics")[1]) == ""
     for rule in alert_rules().values():
         for metric in re.findall(r"relayd_\w+", rule["expr"]):
-            assert prometheus.values(metric), f"{rule['alert']} needs {metric}"
+            wait_until(lambda metric=metric: prometheus.values(metric), f"{metric}, for {rule['alert']}")
     assert prometheus.get("label/job/values", **{"match[]": "relayd_build_info"}) == [prometheus.job]
     wait_until(lambda: prometheus.values(stats["Standbys"]) == [1], "one standby")
     assert prometheus.values(stats["Streaming"]) == [1]
