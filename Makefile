@@ -10,6 +10,7 @@ PYTEST = $(RUN)pytest --numprocesses $(WORKERS) --dist worksteal
 # Everything that the other targets need: the virtual environment, Postgres, Java and Kafka.
 setup:
 	@dev/environment.sh
+	@$(RUN)python -m compileall -q relayd  # as an installed package is, even under PYTHONDONTWRITEBYTECODE
 	@$(RUN)python -m dev.stack install
 
 up: setup

@@ -1,5 +1,6 @@
 """What release 0.1.0 stored is carried on by today's code, across a rolling restart."""
 
+import compileall
 import json
 import subprocess
 import sys
@@ -39,6 +40,7 @@ def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
     run(["git", "-C", ROOT, "archive", "--output", folder / "source.tar", RELEASE, "relayd"])
     run(["tar", "-xf", folder / "source.tar", "-C", folder])
+    compileall.compile_dir(folder, quiet=1)
 
     def program(name, code):
         path = folder / f"run-{name}"  # Python looks in a script's own folder first
@@ -72,8 +74,8 @@ def test_a_rolling_restart_loses_and_repeats_nothing(
     run([released("consumer", CONSUME), database.dsn, kafka.bootstrap_servers, database.topic, "20"])
 
     new = relayd(database, config).spawn().wait_ready()
-    for command in ("status", "check", "verify"):
-        new.cli(command)
+    for command in ("status", "check", "verify", "dead-letters list"):
+        new.cli(*command.split())
     assert (schema_format(database), old.active) == (1, True)
     with numbered_events(database, first=21) as written:
         old.wait_for(lambda: len(written) > 50, "events flowed")

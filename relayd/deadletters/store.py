@@ -6,8 +6,12 @@ from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import groupby
+from operator import attrgetter
+from typing import Any
 
 import msgspec
+from psycopg import Cursor
+from psycopg.rows import namedtuple_row
 
 from relayd.core.checkpoint import Checkpoint, CheckpointRecord
 from relayd.core.dead_letter import Action, BlockedKeys, Changes, DeadLetter, Rejection
@@ -49,12 +53,12 @@ WITH asked AS MATERIALIZED (
 )
 SELECT id, size FROM relayd.dead_letters l
 WHERE slot = %(slot)s AND id > %(after)s AND id <= %(last)s AND (
-    %(all)s OR id IN (TABLE asked) OR due_ms <= %(now)s OR cause = ANY (%(clearing)s) AND topic <> ALL (%(refused)s)
+    %(all)s OR id IN (TABLE asked) OR due_ms <= %(now)s OR cause = ANY (%(clearing)s) AND topic <> ALL (%(rejected)s)
     OR cause = 'held' AND NOT EXISTS (
         SELECT FROM relayd.dead_letters head
         WHERE slot = l.slot AND sha256(key) = sha256(l.key) AND id < l.id AND cause <> 'held' AND topic IN (l.topic, '')
         AND (id <= %(after)s OR (id IN (TABLE asked) OR due_ms <= %(now)s
-                                 OR cause = ANY (%(clearing)s) AND topic <> ALL (%(refused)s)) IS NOT TRUE)))
+                                 OR cause = ANY (%(clearing)s) AND topic <> ALL (%(rejected)s)) IS NOT TRUE)))
 ORDER BY id LIMIT %(limit)s
 """
 
@@ -206,7 +210,7 @@ class Store:
                     "all": everything,
                     "now": int(time.time() * 1000),
                     "clearing": [reason for reason in Reason if reason.effect is Effect.HOLD_TOPIC],
-                    "refused": list(rejected),
+                    "rejected": list(rejected),
                     "limit": PAGE_EVENTS,
                 },
             ).fetchall()
@@ -220,31 +224,25 @@ class Store:
         return page, len(due) == PAGE_EVENTS or room < 0
 
     def _letters(self, conn: Connection, ids: list[int]) -> list[DeadLetter]:
-        rows = conn.execute(
-            f"SELECT {', '.join(_COLUMNS)} FROM relayd.dead_letters "
-            "WHERE slot = %s AND id = ANY (%b::bigint[]) ORDER BY id",
-            [self._slot, ids],
-            binary=True,
-        ).fetchall()
+        query = f"SELECT {', '.join(_COLUMNS)} FROM relayd.dead_letters WHERE slot = %s AND id = ANY (%b::bigint[])"
+        cursor: Cursor[Any] = conn.cursor(binary=True, row_factory=namedtuple_row)
         letters = []
-        for letter_id, group in groupby(rows, lambda row: row[0]):
-            copies = list(group)
-            outbox, event_id, position, in_order, columns, row, key = copies[0][5:12]
-            done, attempts, committed = copies[0][12:15]
+        for _, group in groupby(cursor.execute(f"{query} ORDER BY id", [self._slot, ids]), attrgetter("id")):
+            first, *others = group  # one row for each topic
             letters.append(
                 DeadLetter(
-                    id=letter_id,
-                    outbox=outbox,
-                    event_id=event_id,
-                    position=position and position.encode(),
-                    in_order=in_order,
-                    columns=decode_columns(columns),
-                    row=row,
-                    key=key,
-                    waits={copy[1]: Rejection(Reason(copy[2]), *copy[3:5]) for copy in copies},
-                    done=done,
-                    attempts=attempts,
-                    committed_at=committed.timestamp(),
+                    id=first.id,
+                    outbox=first.outbox,
+                    event_id=first.event_id,
+                    position=first.position and first.position.encode(),
+                    in_order=first.in_order,
+                    columns=decode_columns(first.layout),
+                    row=first.fields,
+                    key=first.key,
+                    waits={r.topic: Rejection(Reason(r.cause), r.detail, r.due_ms) for r in (first, *others)},
+                    done=first.done,
+                    attempts=first.attempts,
+                    committed_at=first.committed_at.timestamp(),
                 )
             )
         return letters

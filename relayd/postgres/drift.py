@@ -48,7 +48,7 @@ def faults(settings: Settings, slot_state: SlotState | None, catalog: Catalog) -
                 f"name, or it had an unlogged partition or an inheriting table.",
                 RECOVER,
             )
-    if slot_state:  # last, so that a command which fixes this fault can tell that there is no other
+    if slot_state:  # last: callers take the first fault, and `verify` and a one-shot relay ignore this one
         yield from unstreamed_rows(slot_state, catalog)
 
 

@@ -1,4 +1,4 @@
-"""The `relayd` schema: what relayd remembers, by slot. The tables are described in migrations/."""
+"""The `relayd` schema: what relayd remembers, by slot. The files in migrations/, in order, make its tables."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -20,7 +20,7 @@ class OutboxState(msgspec.Struct, frozen=True):
     source: str
     table_oid: int | None
     membership: int | None
-    partitions: list[int]
+    partitions: list[int]  # OIDs of the table's partitions
     backfill: bool
     start_lsn: str
     joined_at: str
@@ -64,7 +64,7 @@ class SlotState(msgspec.Struct, frozen=True, kw_only=True):
     halt: Halt | None
     checkpoint: Checkpoint | None = msgspec.field(name="mark")
     last_letter: int
-    revision: int
+    revision: int  # rises with each write by a leader
     delivered_xid: int
     routes: str
     resend: int | None  # the open request, which the stream waits for

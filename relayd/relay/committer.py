@@ -22,7 +22,7 @@ from relayd.telemetry.throttle import Throttle
 
 log = structlog.get_logger()
 
-CHECKPOINT_INTERVAL = 0.25  # the shortest, with at-least-once
+CHECKPOINT_INTERVAL = 0.25  # the fewest seconds between two, with at-least-once
 LONGEST_TRANSACTION = 1.0  # seconds, during a backlog; otherwise each commits at once
 # A transaction that starts before the broker has written the last one's markers is refused, and the client
 # then waits 20 ms. It is quicker to give the broker this many seconds.

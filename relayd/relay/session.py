@@ -23,6 +23,7 @@ from relayd.relay.tasks import Task, sleep
 from relayd.relay.wal_consumer import WalConsumer
 
 TICK = 0.05
+IDLE_WAIT = 250  # milliseconds
 LAST_CHECKPOINT = 3.0  # seconds that a clean stop waits for it
 
 
@@ -102,7 +103,7 @@ class Session:
             next(committing)
             milliseconds = 0
         else:
-            milliseconds = 2 if self._busy() else 250
+            milliseconds = 2 if self._busy() else IDLE_WAIT
             if self.committer.committing_since:
                 milliseconds = min(milliseconds, self.producer.longest_wait)
         ready = (self._wakeup_or_stream if consumer else self._wakeup).poll(milliseconds)
@@ -153,7 +154,8 @@ class Session:
             return
         self.consumer.report(now)
         fault, batches = self.sender.fault, self.tracker.uncommitted()
-        if fault or now - self._started_at > 1:  # what halted the last session may be just ahead
+        # The last session's halt stays for a second, in case the same event halts this one.
+        if fault or now - self._started_at > 1:
             self.state.halt(fault)
         oldest = (batch.commit_times[0] for batch in batches if batch.commit_times)
         pending = sum(len(batch.topics) for batch in batches)

@@ -17,6 +17,7 @@ from relayd.relay.sender import Sender
 from relayd.relay.tasks import Task
 
 CHUNK = 96 << 10  # bytes of frames for each turn of the loop
+STATUS_INTERVAL = 0.05  # the fewest seconds between two status updates
 
 
 class WalConsumer:
@@ -103,7 +104,8 @@ class WalConsumer:
         confirmed = self._tracker.confirm(reader.validated_lsn, self._standby_lsn)
         overdue = waited > min(self._silence_limit / 4, 1)
         if overdue or (
-            waited > 0.05 and (reader.replies_wanted > self._replies or confirmed > self._reported_lsn)
+            waited > STATUS_INTERVAL
+            and (reader.replies_wanted > self._replies or confirmed > self._reported_lsn)
         ):
             # Asking for a reply brings the position of a quiet stream, and shows that the server lives.
             self._stream.report(reader.received_lsn, confirmed, reply=overdue)

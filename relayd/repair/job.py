@@ -70,9 +70,8 @@ class ResendJob(Job):
 
     @property
     def pauses(self) -> Collection[Traffic]:
-        if (
-            self._finishing and not self._redrive.rerouting
-        ):  # which pauses this job, so it must be let through
+        # A redrive that is rerouting pauses this job. Pausing it in turn would deadlock.
+        if self._finishing and not self._redrive.rerouting:
             return Traffic.STREAM, Traffic.BACKFILL, Traffic.REDRIVE
         return (Traffic.STREAM, Traffic.BACKFILL) if self.busy or self._oneshot else ()
 
@@ -93,7 +92,7 @@ class ResendJob(Job):
         table, sender, postgres = self._table, self._sender, self._state.settings.postgres
         saved = yield from table.saved_progress()
         request = yield from self._database.call(partial(requests.read_request, request=number))
-        # With the time, since a failover can reuse a number that the checkpoint in Kafka still has.
+        # The name includes the time, because a failover can reuse a request's number.
         progress, rows = (
             Progress.resume(f"resend {number} {request.requested_at}", saved),
             _Rows(sender, request),
@@ -188,19 +187,18 @@ class _Rows:
         self.refusal = self.refusal or self._rejection(self._as_planned(stored))
 
     def send(self, batch: Batch, stored: Row) -> None:
-        if stored[3] != b"\1":
+        outbox, topic, newest, row = requests.unpack(stored)
+        if not newest:
             self.send_record(batch, self._as_planned(stored))
             return
         # It is newer than all that was relayed for its key, so it goes as the stream would have sent it: by today's
         # routes, and behind the key's dead letters. But it goes only to the topic that lacks it.
-        source, topic = self._source((stored[0] or b"").decode()), (stored[1] or b"").decode()
+        source = self._source(outbox)
 
         def narrow(record: Record) -> Record:
             return self._labelled(record, (topic,) if topic in record.topics else record.topics)
 
-        self._dispatcher.dispatch(
-            batch, source, stored[4 : 4 + len(source.columns)], None, time.time(), narrow
-        )
+        self._dispatcher.dispatch(batch, source, row[: len(source.columns)], None, time.time(), narrow)
 
     def send_record(self, batch: Batch, record: Record) -> None:
         """Ahead of any dead letters of its key, which are all newer. Skipping it could leave an older event last."""
@@ -216,10 +214,8 @@ class _Rows:
 
     def _as_planned(self, stored: Row) -> Record:
         """By the request's own mapping, whatever routes the relay has loaded since."""
-        topic, record = (
-            (stored[1] or b"").decode(),
-            self._plans[(stored[0] or b"").decode()].route(stored[4:], None),
-        )
+        outbox, topic, _, row = requests.unpack(stored)
+        record = self._plans[outbox].route(row, None)
         assert record is not None
         # A partition's number means nothing on another topic.
         return record._replace(topics=(topic,), partition=record.partition if topic in record.topics else -1)

@@ -121,12 +121,18 @@ def read_request(conn: Connection, request: int) -> Request:
 
 
 def stored_rows(settings: PostgresSettings, request: Request, done: int) -> Generator[list[Row], None, None]:
-    """Pages of outbox, topic, key, newest (one byte), and then the row's fields."""
+    """Pages of rows for `unpack`."""
     width = max(map(len, request.layouts.values()))
     query = f"""SELECT outbox, topic, key, newest, {", ".join(f"fields[{at + 1}]" for at in range(width))}
                 FROM relayd.resend_rows WHERE resend = {request.id} ORDER BY rank, number OFFSET {done}"""
     with closing(connect_for_reading(settings)) as conn:
         yield from pages(conn, query, binary=True)
+
+
+def unpack(stored: Row) -> tuple[str, str, bool, Row]:
+    """The outbox, the topic, whether the event is newer than all that was relayed for its key, and its row."""
+    outbox, topic, _, newest, *row = stored
+    return (outbox or b"").decode(), (topic or b"").decode(), newest == b"\1", row
 
 
 def keys_to_finish(conn: Connection, request: int, keys: Iterable[bytes]) -> set[tuple[str, bytes]]:

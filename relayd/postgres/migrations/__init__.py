@@ -3,7 +3,7 @@
 N.sql takes it from format N-1 to N, and is never edited once released.
 
 Only a slot's leader migrates, so a new standby does not disturb an older relay that is still active. Until then,
-relayd reads the older format: see the defaults in `schema.SlotState`.
+every command must work on the older format, as `schema.SlotState` does through its defaults.
 """
 
 import re
