@@ -4,7 +4,6 @@ A message says where, what was found, what is needed and how to fix it. It never
 An exception that is none of the classes here is a bug, and ends the process without confirming anything.
 """
 
-from collections.abc import Iterable
 from enum import Enum, StrEnum, auto
 from typing import Self
 
@@ -121,9 +120,9 @@ RECOVER_OR_COPY = (
 class ConfigError(Exception):
     """The configuration or the command line is wrong: exit 2. Holds every problem that was found."""
 
-    def __init__(self, problems: Iterable[str]) -> None:
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
         self.problems = list(problems)
-        super().__init__("\n".join(self.problems))
 
 
 class CommandError(Exception):

@@ -70,9 +70,9 @@ def for_table(slot: str, schema: str, table: str, columns: Mapping[str, int]) ->
     target = sql.Identifier(schema, table).as_string()
     if missing := [name for name in contract.COLUMNS if name not in columns]:
         needed = ", ".join(contract.COLUMNS)
-        raise ConfigError([f"{target} has no column {', '.join(missing)}; the emit function needs {needed}."])
+        raise ConfigError(f"{target} has no column {', '.join(missing)}; the emit function needs {needed}.")
     if columns["payload"] not in _PAYLOAD_TYPES:
-        raise ConfigError([f"The emit function needs {target}.payload to be jsonb, json, text or bytea."])
+        raise ConfigError(f"The emit function needs {target}.payload to be jsonb, json, text or bytea.")
     names, values = list(contract.COLUMNS), ["event_id", "aggregate_type", "aggregate_id", "type", "payload"]
     if "headers" in columns:
         names.append("headers")
@@ -103,7 +103,7 @@ def for_messages(slot: str, prefix: str, schema: str = "public") -> dict[str, st
 def _function(slot: str, schema: str, name: str, payload_type: str, write: str) -> dict[str, str]:
     if len(name.encode()) > _LONGEST_NAME:
         raise ConfigError(
-            [f"Function name {name!r} is over {_LONGEST_NAME} bytes. Shorten the table or prefix."]
+            f"Function name {name!r} is over {_LONGEST_NAME} bytes. Shorten the table or prefix."
         )
     body = _BODY.format(
         payload_bytes="payload" if payload_type == "bytea" else "payload::text",

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 
 import psycopg
@@ -34,14 +34,14 @@ _INDENT = " " * 4
 def propose_config(settings: Settings, table_name: str | None) -> str:
     if not names_a_database(settings.postgres.dsn):
         raise ConfigError(
-            ["Say which database to look at: set RELAYD_POSTGRES__DSN to postgresql://USER@HOST/DATABASE."]
+            "Say which database to look at: set RELAYD_POSTGRES__DSN to postgresql://USER@HOST/DATABASE."
         )
-    with closing(connect(settings.postgres)) as conn:
+    with connect(settings.postgres) as conn:
         table = read_table(conn, table_name or _find_outbox(conn), where="--table")
         if table is None or table.kind not in ("r", "p"):
             close = nearest(table_name or "", {name for name, _ in conn.execute(_TABLES)})
             advice = f"Did you mean '{close}'?" if close else "Write it as in SQL."
-            raise ConfigError([f"--table: database {conn.info.dbname} has no table {table_name}. {advice}"])
+            raise ConfigError(f"--table: database {conn.info.dbname} has no table {table_name}. {advice}")
         recorded = _recorded_name(conn, settings.postgres.slot, table)
         has_rows = not recorded and _has_rows(conn, table)
     names = [column.name for column in table.columns]
@@ -76,16 +76,14 @@ def _find_outbox(conn: Connection) -> str:
         )
     found: list[str] = [name for name, score in scores.items() if score == best]
     if len(found) > 1:
-        raise ConfigError(
-            [f"Several tables look like an outbox: {', '.join(found)}. Choose one with --table."]
-        )
+        raise ConfigError(f"Several tables look like an outbox: {', '.join(found)}. Choose one with --table.")
     return found[0]
 
 
 def _has_rows(conn: Connection, table: Table) -> bool:
     """Also true if this role may not read the table."""
     with suppress(psycopg.errors.InsufficientPrivilege):
-        return conn.execute(f"SELECT FROM {table.name} LIMIT 1".encode()).rowcount > 0
+        return conn.execute(f"SELECT FROM {table.name} LIMIT 1").rowcount > 0
     return True
 
 

@@ -1,7 +1,7 @@
 """Work out the records that rows would become. Sends nothing, and creates nothing at either end."""
 
 from collections.abc import Collection, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -54,8 +54,8 @@ class Preview:
     def add_tables(self, outbox: str | None, where: str | None, limit: int) -> None:
         names = [name for name in self._chosen(outbox) if self.settings.outboxes[name].table]
         if not names:
-            raise ConfigError(["Messages are in no table. Put some in a JSON file, and pass it with --file."])
-        with closing(connect(self.settings.postgres)) as conn:
+            raise ConfigError("Messages are in no table. Put some in a JSON file, and pass it with --file.")
+        with connect(self.settings.postgres) as conn:
             for name in names:
                 table = self._table(conn, name)
                 ordered = Ordered.of(conn, name, self.settings.outboxes[name], table, needed=False)
@@ -70,10 +70,10 @@ class Preview:
     def add_file(self, outbox: str | None, path: Path, limit: int | None) -> None:
         name, *others = self._chosen(outbox)
         if others:
-            raise ConfigError([f"Say whose rows these are with --outbox: {', '.join([name, *others])}."])
+            raise ConfigError(f"Say whose rows these are with --outbox: {', '.join([name, *others])}.")
         objects = preview_rows.read_objects(path)[:limit]
         if not objects:
-            raise ConfigError([f"{path}: has no rows."])
+            raise ConfigError(f"{path}: has no rows.")
         if self.settings.outboxes[name].messages:
             self._add(name, preview_rows.as_messages(objects))
         elif rows := self._as_stored(name, objects, path):
@@ -131,7 +131,7 @@ class Preview:
     def _chosen(self, outbox: str | None) -> list[str]:
         names = list(self.settings.outboxes)
         if outbox is not None and outbox not in names:
-            raise ConfigError([f"--outbox: the config has no outbox {outbox!r}; {suggestion(outbox, names)}"])
+            raise ConfigError(f"--outbox: the config has no outbox {outbox!r}; {suggestion(outbox, names)}")
         return [outbox] if outbox else names
 
     def _table(self, conn: Connection, name: str) -> Table:
@@ -148,7 +148,7 @@ class Preview:
         postgres = self.settings.postgres
         if names_a_database(postgres.dsn):
             try:
-                with closing(connect(postgres)) as conn:
+                with connect(postgres) as conn:
                     return preview_rows.as_stored(conn, self._table(conn, name), objects, path)
             except (CommandError, Fault) as fault:
                 self.notes.append(str(fault))
@@ -158,7 +158,7 @@ class Preview:
     def _add(self, name: str, rows: Rows, *, check: bool = False) -> None:
         plan = self.settings.routers()[name].plan(rows.columns)
         if check and plan.problems:
-            raise ConfigError(plan.problems)
+            raise ConfigError(*plan.problems)
         for row in rows.rows:
             self.events.append(event := PreviewedRow(name, plan.event_id(row), plan.match(row), "drop"))
             try:

@@ -32,9 +32,9 @@ def read_objects(path: Path) -> list[bytes]:
         with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise ConfigError([f"{path}: cannot be read: {error.strerror}"]) from None
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
-        raise ConfigError([f"{path}: is larger than {MAX_FILE_BYTES // 2**20} MiB; preview a sample of it"])
+        raise ConfigError(f"{path}: is larger than {MAX_FILE_BYTES // 2**20} MiB; preview a sample of it")
     try:
         values = msgspec.json.Decoder(msgspec.Raw).decode_lines(data.decode("utf-8-sig"))
         if len(values) == 1 and bytes(values[0]).startswith(b"["):
@@ -42,10 +42,10 @@ def read_objects(path: Path) -> list[bytes]:
         for value in values:
             _members(bytes(value))
     except UnicodeDecodeError:
-        raise ConfigError([f"{path}: is not UTF-8 text; save it as UTF-8"]) from None
+        raise ConfigError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
     except NOT_JSON as error:
         needed = "It needs an object for each row, keyed by column: alone, in an array, or one on each line"
-        raise ConfigError([f"{path}: {error}. {needed}."]) from None
+        raise ConfigError(f"{path}: {error}. {needed}.") from None
     return list(map(bytes, values))
 
 
@@ -77,7 +77,7 @@ def as_written(objects: Sequence[bytes], path: Path) -> Rows:
             columns, [[cell(column, row.get(column.name)) for column in columns] for row in documents]
         )
     except Unroutable as error:
-        raise ConfigError([f"{path}: {error.detail}"]) from None
+        raise ConfigError(f"{path}: {error.detail}") from None
 
 
 def _type_of(starts: set[bytes]) -> int:
@@ -94,7 +94,7 @@ def as_stored(conn: Connection, table: Table, objects: Sequence[bytes], path: Pa
     names = dict.fromkeys(name for row in objects for name in _members(row))
     if unknown := [name for name in names if name not in known]:
         raise ConfigError(
-            f"{path}: {table.name} has no column {name!r}; {suggestion(name, known)}" for name in unknown
+            *(f"{path}: {table.name} has no column {name!r}; {suggestion(name, known)}" for name in unknown)
         )
     rows = literal(f"[{b','.join(objects).decode()}]")
     return _select(conn, table, f"json_populate_recordset(NULL::{table.name}, {rows})", str(path))
@@ -118,4 +118,4 @@ def _select(conn: Connection, table: Table, source: str, origin: str) -> Rows:
     except psycopg.errors.InsufficientPrivilege:
         raise
     except (psycopg.DataError, psycopg.ProgrammingError, psycopg.IntegrityError, psycopg.InternalError) as e:
-        raise ConfigError([f"{origin}: {describe(e)}"]) from None
+        raise ConfigError(f"{origin}: {describe(e)}") from None

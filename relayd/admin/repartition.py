@@ -42,7 +42,7 @@ def repartition(
     settings: Settings, topic: str, groups: Sequence[str], timeout: float, agree: Callable[[Change], bool]
 ) -> Change:
     cluster, slot = reach(settings.kafka), settings.postgres.slot
-    with closing(connect(settings.postgres)) as conn:
+    with connect(settings.postgres) as conn:
         slot_state, counts = require_set_up(conn, slot), partition_counts.read_counts(conn, slot)
         info = cluster.describe([topic])[topic]
         if not isinstance(info, TopicInfo):
@@ -122,7 +122,7 @@ class _Consumers:
         for group in groups:
             if not (self._committed(group) or self._assigned(group)):
                 raise ConfigError(
-                    [f"--wait-for: group {group!r} does not read topic {change.topic}. Check its name."]
+                    f"--wait-for: group {group!r} does not read topic {change.topic}. Check its name."
                 )
 
     def ends(self) -> dict[PartitionId, int]:

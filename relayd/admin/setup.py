@@ -19,7 +19,7 @@ log = structlog.get_logger()
 
 
 def sql_for_dba(settings: Settings, *, create_table: bool) -> list[str]:
-    with closing(connect(settings.postgres)) as conn:
+    with connect(settings.postgres) as conn:
         catalog = read_catalog(conn, settings)
         for name, table in catalog.tables.items():
             if table or not create_table:
@@ -37,7 +37,7 @@ def emit_functions(settings: Settings, *, create_table: bool) -> dict[str, str]:
     """Each function's definition, by name. A table of another shape is an error only if no outbox fits."""
     functions: dict[str, str] = {}
     slot, problems = settings.postgres.slot, []
-    with closing(connect(settings.postgres)) as conn:
+    with connect(settings.postgres) as conn:
         tables = read_catalog(conn, settings).tables
         for name, outbox in settings.outboxes.items():
             table = tables.get(name)
@@ -49,7 +49,7 @@ def emit_functions(settings: Settings, *, create_table: bool) -> dict[str, str]:
                     functions |= emit_function.for_messages(slot, outbox.messages)
                     continue
                 query = "SELECT current_schema()::text || parse_ident(%s)"
-                *_, schema, table_name = conn.one(query, [table.name if table else outbox.table])[0]
+                *_, schema, table_name = conn.scalar(query, [table.name if table else outbox.table])
                 types = (
                     {c.name: c.type_oid for c in table.columns} if table else emit_function.DEFAULT_COLUMNS
                 )
@@ -57,21 +57,21 @@ def emit_functions(settings: Settings, *, create_table: bool) -> dict[str, str]:
             except ConfigError as error:
                 problems.append(f"outboxes.{name}: {error}")
     if not functions:
-        raise ConfigError(problems)
+        raise ConfigError(*problems)
     for problem in problems:
         log.warning("no emit function", reason=problem)
     return functions
 
 
 def define(settings: Settings, functions: Collection[str]) -> None:
-    with closing(connect(settings.postgres)) as conn, conn.transaction():
+    with connect(settings.postgres) as conn, conn.transaction():
         provision.run_or_explain(conn, list(functions))
 
 
 def trust_partitions(settings: Settings, names: Collection[str]) -> list[str]:
     """Accept that these partitions have no rows left to send. Returns their full names."""
     slot = settings.postgres.slot
-    with closing(connect(settings.postgres)) as conn, conn.transaction():
+    with connect(settings.postgres) as conn, conn.transaction():
         if (slot_state := require_set_up(conn, slot)).format < VERSION:
             raise NeedsOperator(
                 Reason.SCHEMA_VERSION,
@@ -99,7 +99,7 @@ def trust_partitions(settings: Settings, names: Collection[str]) -> list[str]:
             leaves = [oid for oid in tree if oid in found]
             if not leaves or (partition and partition.kind == "p" and not partition.is_partition):
                 problem = f"{name} is not a partition of an outbox. `relayd check` lists those in doubt."
-                raise ConfigError([f"--trust-partition: {problem}"])
+                raise ConfigError(f"--trust-partition: {problem}")
             for oid in leaves:
                 outbox, leaf = found[oid]
                 partitions.save(conn, slot, outbox, {oid: leaf})
@@ -113,7 +113,7 @@ def set_up(settings: Settings, *, create_table: bool, adopt: bool, forget: Colle
     def nothing_to_do(slot_state: SlotState) -> bool:
         return not forget and {outbox.name for outbox in slot_state.outboxes} == settings.outboxes.keys()
 
-    with closing(connect(settings.postgres)) as conn:
+    with connect(settings.postgres) as conn:
         slot_state, catalog = read_slot_state(conn, slot), read_catalog(conn, settings)
         if slot_state and slot_state.ready and nothing_to_do(slot_state):
             require_no_drift(settings, slot_state, catalog)

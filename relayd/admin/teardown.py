@@ -56,7 +56,7 @@ class Teardown:
     def seize(self) -> None:
         """Take the slot lock, until the connection ends."""
         name = self._slot_state.slot
-        free = self._conn.one("SELECT pg_try_advisory_lock(%s, %s)", lock_key(name))[0]
+        free = self._conn.scalar("SELECT pg_try_advisory_lock(%s, %s)", lock_key(name))
         if not free or ((slot := self._own_slot()) and slot.active_pid):
             raise CommandError(
                 f"Slot {name} is in use. Stop every relay, standbys too, then run this again. "
@@ -76,7 +76,7 @@ class Teardown:
             return []
         losses = []
         query = "SELECT count(*) FROM relayd.dead_letters WHERE slot = %s"
-        if count := self._conn.one(query, [slot_state.slot])[0]:
+        if count := self._conn.scalar(query, [slot_state.slot]):
             losses.append(f"Dead letters wait: {count}. Retry or discard them with `relayd dead-letters`.")
         catalog = read_catalog(self._conn, self._settings)
         gaps = list(drift.gaps(self._settings, slot_state, catalog))
@@ -123,7 +123,7 @@ class Teardown:
         try:
             with self._conn.transaction():
                 for statement in step.statements:
-                    self._conn.execute(statement.encode())
+                    self._conn.execute(statement)
         except (psycopg.ProgrammingError, psycopg.InternalError, psycopg.errors.LockNotAvailable) as error:
             script = " ".join(f"{statement};" for statement in step.statements)
             self.failed.append(f"{step.what}: {describe(error)}. Have a DBA run: {script}")

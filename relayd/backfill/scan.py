@@ -38,7 +38,7 @@ def existing_rows(
     """Pages of the rows after `progress`. Each row ends with what `Progress.advance` needs."""
     config = settings.outboxes[outbox.name]
     with (
-        closing(connect_for_reading(settings.postgres)) as conn,
+        connect_for_reading(settings.postgres) as conn,
         closing(SlotLock(settings.postgres)) as exporter,
         exporter.export_snapshot(conn) as snapshot,
     ):

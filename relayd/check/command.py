@@ -28,7 +28,7 @@ def examine(settings: Settings) -> list[Finding]:
     with ThreadPoolExecutor() as pool, ExitStack() as stack:
         reaching = pool.submit(reach, settings.kafka)
         with of_postgres.noting_faults():
-            conn = stack.enter_context(closing(connect(settings.postgres, answer_timeout=10)))
+            conn = stack.enter_context(connect(settings.postgres, answer_timeout=10))
             slot_state = postgres.examine(conn, settings, sample, of_postgres)
             counts = read_counts(conn, slot_state.slot) if slot_state else {}
         with of_kafka.noting_faults():

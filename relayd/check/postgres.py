@@ -1,6 +1,6 @@
 """Whether this role can set up, stream and prune in this database."""
 
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import psycopg
 
@@ -23,7 +23,7 @@ LARGE_TABLE = 1 << 30
 def examine(conn: Connection, settings: Settings, sample: Sample, findings: Findings) -> SlotState | None:
     conn.configure({"default_transaction_read_only": "on", "lock_timeout": "300ms", "jit": "off"})
     server.version_and_link(conn, findings)
-    role = conn.one("SELECT quote_ident(current_user)")[0]
+    role = conn.scalar("SELECT quote_ident(current_user)")
     if not (_may_use_schema(conn, role, findings) & _may_see_tables(conn, settings, role, findings)):
         return None
     slot_state, catalog = read_slot_state(conn, settings.postgres.slot), read_catalog(conn, settings)
@@ -106,7 +106,7 @@ def _streaming(conn: Connection, settings: Settings, catalog: Catalog, role: str
         )
         return
     try:
-        with closing(connect(settings.postgres, replication=True)):
+        with connect(settings.postgres, replication=True):
             findings.ok("replication", f"Role {role} may open a replication connection.")
     except Transient as fault:
         findings.fail(
@@ -158,7 +158,7 @@ def _set_up(
 
 
 def _may_set_up(conn: Connection, catalog: Catalog, needs: provision.Needs) -> bool:
-    (allowed,) = conn.one(
+    allowed = conn.scalar(
         """SELECT (NOT %s OR has_database_privilege(current_database(), 'CREATE'))
                   AND coalesce(pg_has_role(%s::oid, 'USAGE'), true)
                   AND NOT EXISTS (SELECT FROM pg_class WHERE oid = ANY (%s::oid[])

@@ -1,7 +1,7 @@
 """`relayd dead-letters`."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -37,7 +37,7 @@ def _store(config: Path | None) -> Iterator[tuple["Connection", str]]:
     from relayd.postgres.schema import require_set_up
 
     settings = load(config, needs_kafka=False).postgres
-    with closing(connect(settings)) as conn:
+    with connect(settings) as conn:
         require_set_up(conn, settings.slot)
         yield conn, settings.slot
 
@@ -194,7 +194,7 @@ def _act(
 
     with _store(config) as (conn, slot):
         if (selection == queries.Selection()) != everything:
-            raise ConfigError(["Choose dead letters by id, --key, --topic or --cause; or else pass --all."])
+            raise ConfigError("Choose dead letters by id, --key, --topic or --cause; or else pass --all.")
         if unknown := queries.unmatched(conn, slot, selection):
             raise CommandError(f"No dead letter matches {', '.join(unknown[:10])}. {_HOW_TO_NAME}")
         changes = commands.parse_changes(conn, slot, selection, assignments or [], nulls or [])

@@ -53,7 +53,7 @@ def preview(
     from relayd.admin.preview import Preview
 
     if file and where:
-        raise ConfigError(["--where chooses rows of the table, so it cannot go with --file."])
+        raise ConfigError("--where chooses rows of the table, so it cannot go with --file.")
     found = Preview(load(config, needs_kafka=False))
     if file:
         found.add_file(outbox, file, limit)

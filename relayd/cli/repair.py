@@ -64,7 +64,7 @@ def _moment(text: str | None, option: str) -> datetime | None:
             return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
         return datetime.now(UTC) - TypeAdapter(Duration).validate_python(text)
     except ValueError:
-        raise ConfigError([f"{option}: {text!r} is not a time. It needs {_TIME}."]) from None
+        raise ConfigError(f"{option}: {text!r} is not a time. It needs {_TIME}.") from None
 
 
 def verify(
@@ -137,7 +137,7 @@ def replay(
     row_filter = RowFilter(outbox, ids or (), keys or (), columns or (), where, *period, time_column)
     if row_filter.narrows == everything:
         raise ConfigError(
-            ["Choose rows by id, --key, --column, --where, --since or --until; or else pass --all."]
+            "Choose rows by id, --key, --column, --where, --since or --until; or else pass --all."
         )
     settings = load(config)
 

@@ -39,7 +39,7 @@ def setup(
 
     settings = load(config, needs_kafka=False)
     if trust_partition and (create_table or print_sql or emit_function or adopt or forget):
-        raise ConfigError(["--trust-partition: cannot be combined with other options. Run it by itself."])
+        raise ConfigError("--trust-partition: cannot be combined with other options. Run it by itself.")
     functions = setup.emit_functions(settings, create_table=create_table) if emit_function else {}
     if print_sql:
         statements = setup.sql_for_dba(settings, create_table=create_table) + list(functions.values())

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -35,7 +35,7 @@ def status(
     settings, headroom = load(config, needs_kafka=False), Headroom()
 
     def read() -> "Status":
-        with closing(connect(settings.postgres, answer_timeout=120)) as conn:
+        with connect(settings.postgres, answer_timeout=120) as conn:
             return read_status(conn, settings, headroom)
 
     found = read()

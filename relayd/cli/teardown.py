@@ -1,6 +1,5 @@
 """`relayd teardown`."""
 
-from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -25,7 +24,7 @@ def teardown(
     from relayd.postgres.connection import connect
 
     settings = load(config, needs_kafka=False)
-    with closing(connect(settings.postgres)) as conn:
+    with connect(settings.postgres) as conn:
         plan = find(conn, settings)
         if plan is None:
             complain(f"Database {conn.info.dbname} has nothing of slot {settings.postgres.slot}.")

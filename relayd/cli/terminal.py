@@ -49,7 +49,7 @@ def confirm(question: str, yes: bool) -> None:
         agreed = typer.confirm(question, err=True)
     except typer.Abort:
         raise ConfigError(
-            ["\nNothing was done: there was no answer. Pass --yes to skip the question."]
+            "\nNothing was done: there was no answer. Pass --yes to skip the question."
         ) from None
     if not agreed:
         complain("Nothing was done.")

@@ -32,7 +32,7 @@ def see_through(settings: Settings, number: int) -> Request:
     """Wait until the request has an outcome."""
     oneshot: _OneShot | None = None
     done, moved_at, logging = 0, time.monotonic(), Throttle()
-    with closing(connect(settings.postgres)) as conn:
+    with connect(settings.postgres) as conn:
         try:
             while (request := read_request(conn, number)).outcome is None:
                 if request.done != done:
@@ -81,7 +81,7 @@ class _OneShot:
             raise fault
         with closing(SlotLock(settings.postgres)) as slot_lock:
             if slot_lock.acquire():
-                with closing(state.connect(60)) as conn:
+                with state.connect(60) as conn:
                     run_session(state, self._monitor, Cluster(settings.kafka), conn, slot_lock, Mode.ONESHOT)
 
     def check(self) -> None:

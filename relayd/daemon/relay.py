@@ -59,7 +59,7 @@ class Relay:
             new = state.load()
             if _sources(new) != _sources(state.settings):
                 raise ConfigError(
-                    ["outboxes: adding, removing or renaming an outbox or its source takes a restart."]
+                    "outboxes: adding, removing or renaming an outbox or its source takes a restart."
                 )
             if isinstance(observation := self._monitor.latest, Observation):
                 require_mappable(new, observation.catalog)

@@ -1,7 +1,5 @@
 """Recording why the relay has halted, so that `relayd status` can show it from Postgres alone."""
 
-from contextlib import closing
-
 from relayd.postgres.schema import note_halt
 from relayd.relay.monitor import Monitor, Observation
 from relayd.relay.state import RelayState
@@ -31,7 +29,7 @@ class StatusWriter(Periodic):
             responsible = state.active or seen.catalog.server.leader_pid is None
             due = responsible and (seen.slot_state.halt is None or str(fault) != self._written)
         if due:
-            with closing(state.connect()) as conn:
+            with state.connect() as conn:
                 note_halt(conn, seen.slot_state.slot, fault)
             self._written = str(fault) if fault else None
         return INTERVAL

@@ -101,7 +101,7 @@ class Supervisor:
     def _record_fork(self) -> None:
         """A fork may not show again once the server's log has grown."""
         if self._fork:
-            with closing(self._state.connect()) as conn:
+            with self._state.connect() as conn:
                 open_gap(conn, self._state.settings.postgres.slot, "forked", self._fork.found)
             self._fork = None
             self._state.checkpoints.clear()
@@ -139,7 +139,7 @@ class Supervisor:
         elif not cursor_topic.find_topic(cluster, address):
             raise cursor_lost(address, slot_state)
         if slot_state.format < VERSION:
-            with closing(self._state.connect()) as conn:
+            with self._state.connect() as conn:
                 migrations.require_allowed(conn)
 
     def _validate(self, observation: Observation) -> Observation:
@@ -151,7 +151,7 @@ class Supervisor:
             and slot_state
             and (names := with_publication_gap(slot_state, observation.catalog))
         ):
-            with closing(self._state.connect()) as conn:
+            with self._state.connect() as conn:
                 note_publication_gaps(conn, slot_state.slot, names)
         if observation.fault:
             raise observation.fault
@@ -189,7 +189,7 @@ class Supervisor:
         settings, cluster = state.settings, self._kafka.require_reachable()
         with closing(SlotLock(settings.postgres)) as slot_lock:
             if slot_lock.acquire():
-                with closing(state.connect(60)) as conn:
+                with state.connect(60) as conn:
                     if mode is Mode.STREAM:
                         self._require_same_database(provision(conn, slot_lock, settings))
                     run_session(state, self._monitor, cluster, conn, slot_lock, mode)

@@ -25,16 +25,16 @@ def parse_changes(
     numbers = {entry.number for entry in queries.entries(conn, slot, selection, 1000)}
     if len(numbers) != 1:
         raise ConfigError(
-            [f"--set edits one event, and {len(numbers)} or more match. Name one by its id, or as '#NUMBER'."]
+            f"--set edits one event, and {len(numbers)} or more match. Name one by its id, or as '#NUMBER'."
         )
     if not all("=" in assignment for assignment in assignments):
-        raise ConfigError(["--set needs COLUMN=VALUE."])
+        raise ConfigError("--set needs COLUMN=VALUE.")
     changes: dict[str, str | None] = dict.fromkeys(nulls)
     changes.update(assignment.partition("=")[::2] for assignment in assignments)
     types = {column.name: column.type_oid for column in queries.row_of(conn, slot, numbers.pop())[0]}
     for name, value in changes.items():
         if name not in types:
-            raise ConfigError([f"--set: the event has no column {name!r}; {suggestion(name, types)}"])
+            raise ConfigError(f"--set: the event has no column {name!r}; {suggestion(name, types)}")
         if value is not None:
             changes[name] = _as_streamed(conn, name, types[name], value)
     return changes
@@ -42,12 +42,12 @@ def parse_changes(
 
 def _as_streamed(conn: Connection, name: str, type_oid: int, value: str) -> str:
     """The value as Postgres would format it, had the row been inserted with it."""
-    (type_name,) = conn.one("SELECT format_type(%s, -1)", [type_oid])
+    type_name = conn.scalar("SELECT format_type(%s, -1)", [type_oid])
     try:
-        return str(conn.one(f"SELECT concat(%s::{type_name.replace('%', '%%')})".encode(), [value])[0])
+        return str(conn.scalar(f"SELECT concat(%s::{type_name.replace('%', '%%')})", [value]))
     except (psycopg.DataError, UnicodeError):
         raise ConfigError(
-            [f"--set: the value for column {name} is not valid for its type, {type_name}."]
+            f"--set: the value for column {name} is not valid for its type, {type_name}."
         ) from None
 
 

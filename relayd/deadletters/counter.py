@@ -1,7 +1,6 @@
 """Counting the dead letters whenever they have changed. That can take long, so the monitor does not do it."""
 
 import time
-from contextlib import closing
 
 from relayd.deadletters.queries import summarize
 from relayd.relay.monitor import Monitor, Observation
@@ -24,7 +23,7 @@ class DeadLetterCounter(Periodic):
         slot_state = seen.slot_state if isinstance(seen, Observation) else None
         if not slot_state or not slot_state.last_letter or slot_state.revision == self._counted_revision:
             return INTERVAL
-        with closing(self._state.connect(600)) as conn:
+        with self._state.connect(600) as conn:
             conn.configure({"lock_timeout": "1s", "jit": "off"})
             started, found = time.monotonic(), summarize(conn, slot_state.slot)
         metrics.dead_letters, metrics.dead_letter_bytes, metrics.held_keys, metrics.oldest_dead_letter_at = (

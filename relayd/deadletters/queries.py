@@ -33,7 +33,7 @@ def summarize(conn: Connection, slot: str) -> Summary:
             FROM relayd.dead_letters WHERE {_VISIBLE} GROUP BY cause""",
         {"slot": slot},
     ).fetchall()
-    (keys,) = conn.one(
+    keys = conn.scalar(
         f"SELECT count(key) FROM (SELECT DISTINCT key FROM relayd.dead_letters WHERE {_VISIBLE}) k",
         {"slot": slot},
     )
@@ -45,7 +45,7 @@ def any_due(conn: Connection, slot: str) -> bool:
     """Whether an operator has requested an action, or a dead letter is due."""
     query = """SELECT EXISTS (SELECT FROM relayd.dead_letter_actions WHERE slot = %(slot)s AND outcome IS NULL)
                OR (SELECT min(due_ms) FROM relayd.dead_letters WHERE slot = %(slot)s) <= %(now)s"""
-    return bool(conn.one(query, {"slot": slot, "now": int(time.time() * 1000)})[0])
+    return bool(conn.scalar(query, {"slot": slot, "now": int(time.time() * 1000)}))
 
 
 class Selection(NamedTuple):
@@ -90,11 +90,11 @@ class Entry(NamedTuple):
 
 def count(conn: Connection, slot: str, selection: Selection) -> int:
     where, params = selection.where(slot)
-    return int(conn.one(f"SELECT count(*) FROM relayd.dead_letters WHERE {where}", params)[0])
+    return int(conn.scalar(f"SELECT count(*) FROM relayd.dead_letters WHERE {where}", params))
 
 
 def last_letter(conn: Connection, slot: str) -> int:
-    return int(conn.one("SELECT last_letter FROM relayd.slots WHERE slot = %s", [slot])[0])
+    return int(conn.scalar("SELECT last_letter FROM relayd.slots WHERE slot = %s", [slot]))
 
 
 def unmatched(conn: Connection, slot: str, selection: Selection) -> list[str]:
@@ -153,7 +153,7 @@ def request(
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's user often has no name
         user = "?"
-    ids: list[int] | None = conn.one(
+    ids: list[int] | None = conn.scalar(
         f"""WITH asked AS (
                 INSERT INTO relayd.dead_letter_actions
                     (slot, letter, outbox, topic, event_id, verb, changes, requested_from)
@@ -161,7 +161,7 @@ def request(
                 FROM relayd.dead_letters WHERE {where} ORDER BY id RETURNING id)
             SELECT array_agg(id) FROM asked""",
         params | {"verb": verb, "changes": Jsonb(changes), "from": f"{user}@{socket.gethostname()}"},
-    )[0]
+    )
     return ids or []
 
 

@@ -97,10 +97,10 @@ class Store:
     def reconcile(self, conn: Connection, stored: CheckpointRecord | None) -> int:
         """Bring the store into line with what Kafka committed. Returns the last dead letter's id."""
         with self._writing(conn):
-            last: int = conn.one(
+            last: int = conn.scalar(
                 "UPDATE relayd.slots SET last_letter = greatest(last_letter, %s) WHERE slot = %s RETURNING last_letter",
                 [stored.last_letter if stored else 0, self._slot],
-            )[0]
+            )
             conn.execute("DELETE FROM relayd.dead_letters WHERE slot = %s AND id > %s", [self._slot, last])
             for topic, ids in stored.redriven.items() if stored else ():
                 conn.execute(
@@ -154,7 +154,7 @@ class Store:
             "DELETE FROM relayd.dead_letters WHERE slot = %s AND id = ANY (%b::bigint[])", [self._slot, ids]
         )
         with conn.cursor().copy(
-            f"COPY relayd.dead_letters ({', '.join(_COLUMNS)}) FROM STDIN (FORMAT binary)".encode()
+            f"COPY relayd.dead_letters ({', '.join(_COLUMNS)}) FROM STDIN (FORMAT binary)"
         ) as copy:
             copy.set_types(list(_COLUMNS.values()))
             for letter in letters:
@@ -177,7 +177,7 @@ class Store:
 
     def _replicated(self, conn: Connection) -> int:
         """Wait, as the stream does, until the standbys in synchronized_standby_slots have the last write."""
-        (lsn,) = conn.one("SELECT pg_current_wal_flush_lsn()::text")
+        lsn = conn.scalar("SELECT pg_current_wal_flush_lsn()::text")
         behind = """SELECT %(lsn)s::pg_lsn - '0/0', EXISTS (
             SELECT FROM pg_replication_slots WHERE restart_lsn < %(lsn)s::pg_lsn AND slot_name = ANY (
                 regexp_split_to_array(lower(current_setting('synchronized_standby_slots', true)), '[\\s,"]+')))"""

@@ -23,7 +23,7 @@ def read_connect_files(
         if not connectors and (kinds := [repr(d["kind"]) for d in documents if "kind" in d]):
             found += f" (found kind {', '.join(kinds)})"
         raise ConfigError(
-            [f"{connector_path}: {found}. Give one connector, as JSON, properties or a KafkaConnector"]
+            f"{connector_path}: {found}. Give one connector, as JSON, properties or a KafkaConnector"
         )
     workers = [_strimzi_worker(d) for d in documents if d.get("kind") == "KafkaConnect"]
     if worker_path is not None:
@@ -31,10 +31,10 @@ def read_connect_files(
         workers = [_strimzi_worker(d) for d in documents if d.get("kind") == "KafkaConnect"]
         workers += [_flat(d) for d in documents if "kind" not in d]
         if not workers:
-            raise ConfigError([f"{worker_path}: holds neither a worker's properties nor a KafkaConnect"])
+            raise ConfigError(f"{worker_path}: holds neither a worker's properties nor a KafkaConnect")
     if len(workers) > 1:
         raise ConfigError(
-            [f"{worker_path or connector_path}: holds {len(workers)} workers; keep this connector's"]
+            f"{worker_path or connector_path}: holds {len(workers)} workers; keep this connector's"
         )
     return connectors[0], workers[0] if workers else None
 
@@ -44,16 +44,16 @@ def _documents(path: Path) -> list[dict[str, Any]]:
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise ConfigError([f"{path}: is not UTF-8 text; save it as UTF-8"]) from None
+        raise ConfigError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
     if not text.strip():
-        raise ConfigError([f"{path}: is empty"])
+        raise ConfigError(f"{path}: is empty")
     if text.lstrip().startswith("```"):
-        raise ConfigError([f"{path}: starts with a Markdown fence; remove it"])
+        raise ConfigError(f"{path}: starts with a Markdown fence; remove it")
     if path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "[")):
         try:
             found = [json.loads(text, parse_int=str, parse_float=str)]
         except (ValueError, RecursionError) as error:
-            raise ConfigError([f"{path}: is not valid JSON: {error}"]) from None
+            raise ConfigError(f"{path}: is not valid JSON: {error}") from None
     elif path.suffix.lower() in (".yaml", ".yml") or re.search(r"^(apiVersion|kind):", text, re.MULTILINE):
         found = [file.content for file in read_documents(path, data)]
     else:
@@ -61,7 +61,7 @@ def _documents(path: Path) -> list[dict[str, Any]]:
         for name in ("connector.class", "bootstrap.servers", "key.converter", "value.converter"):
             if properties.get(name, "").startswith(('"', "'")):
                 raise ConfigError(
-                    [f"{path}: {name}: a properties file keeps quotes as part of the value; remove them"]
+                    f"{path}: {name}: a properties file keeps quotes as part of the value; remove them"
                 )
     return [document for document in found if isinstance(document, dict)]
 

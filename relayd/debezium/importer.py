@@ -34,7 +34,7 @@ def import_debezium(
     connector = Options(connector_settings, report)
     worker = None if worker_settings is None else Options(worker_settings, report)
     if (kind := connector.text("connector.class")) not in _CONNECTORS:
-        raise ConfigError([f"{connector_path}: connector.class: {kind} is not Debezium's Postgres connector"])
+        raise ConfigError(f"{connector_path}: connector.class: {kind} is not Debezium's Postgres connector")
     _refuse_changes_to_rows(connector)
 
     outboxes = _outboxes(connector, worker, tables)
@@ -47,7 +47,7 @@ def import_debezium(
 
     problems = report.problems or [f"relayd's equivalent, {fault}" for fault in faults_in(config)]
     if problems:
-        raise ConfigError(f"{connector_path}: {problem}" for problem in dict.fromkeys(problems))
+        raise ConfigError(*(f"{connector_path}: {problem}" for problem in dict.fromkeys(problems)))
     notes = as_comment(f"Imported from {connector_path.name}. Before you start:")
     notes += "".join(as_comment(step, "#  - ", "#    ") for step in dict.fromkeys(report.steps))
     notes += "#\n" + as_comment("Topic, partition, key, value and headers are Debezium's, except:")

@@ -223,7 +223,7 @@ def read_table(conn: Connection, table: str, publication: str = "", where: str =
         psycopg.errors.FeatureNotSupported,
     ) as error:
         raise ConfigError(
-            [f"{where}: {table!r} is not a table name ({describe(error)}). Write it as in SQL."]
+            f"{where}: {table!r} is not a table name ({describe(error)}). Write it as in SQL."
         ) from None
     if row is None:
         return None
@@ -231,7 +231,7 @@ def read_table(conn: Connection, table: str, publication: str = "", where: str =
     columns = tuple(Column(*column) for generated, *column in found_columns if not generated)
     found = Table._make((*row, columns, [column[1] for column in found_columns if column[0]], {}, [], 0))
     if found.kind == "p" or found.membership == 0:
-        found = found._replace(horizon=conn.one(_HORIZON)[0], leaves=read_leaves(conn, found.oid))
+        found = found._replace(horizon=conn.scalar(_HORIZON), leaves=read_leaves(conn, found.oid))
     if found.kind == "p":
         keys = conn.execute(_PARTITION_COLUMNS, [[found.oid, *found.descendants]])
         found.partitioned_by.extend(name for (name,) in keys)

@@ -67,6 +67,10 @@ class Connection(psycopg.Connection[TupleRow]):
 
     answer_timeout: float | None = None
 
+    def __exit__(self, *_: object) -> None:
+        """Only closes. psycopg would first commit or roll back, which can wait on the server."""
+        self.close()
+
     def wait(self, gen: PQGen[RV], interval: float = 0.1, timeout: float | None = None) -> RV:
         try:
             return super().wait(gen, interval, timeout or self.answer_timeout)
@@ -81,6 +85,9 @@ class Connection(psycopg.Connection[TupleRow]):
         row = self.execute(query, params).fetchone()
         assert row is not None
         return row
+
+    def scalar(self, query: Any, params: Any = None) -> Any:
+        return self.one(query, params)[0]
 
     def raw_chunks(self, query: str, *, binary: bool) -> Generator[list[TupleRow], None, None]:
         """Run one statement, and yield its rows undecoded as they arrive. Stopping early closes the connection."""
@@ -113,7 +120,7 @@ class Connection(psycopg.Connection[TupleRow]):
         """The cluster's system identifier, unless a hosted service withholds it."""
         try:
             with self.transaction():
-                return str(self.one("SELECT system_identifier::text FROM pg_control_system()")[0])
+                return str(self.scalar("SELECT system_identifier::text FROM pg_control_system()"))
         except (psycopg.ProgrammingError, psycopg.NotSupportedError):
             return None
 
@@ -122,7 +129,7 @@ class Connection(psycopg.Connection[TupleRow]):
         """Identifies this database on this running server. A copy or a restart has another value."""
         query = """SELECT extract(epoch FROM pg_postmaster_start_time()) || '/' || oid
                    FROM pg_database WHERE datname = current_database()"""
-        return str(self.one(query)[0])
+        return str(self.scalar(query))
 
     def configure(self, settings: dict[str, str]) -> None:
         self.execute(

@@ -278,7 +278,7 @@ def require_mappable(settings: Settings, catalog: Catalog) -> None:
             problems.append(problem + " The stream does not carry generated columns." * generated)
         problems += retention_problems(settings, name, table)
     if problems:
-        raise ConfigError(problems)
+        raise ConfigError(*problems)
 
 
 def retention_problems(settings: Settings, name: str, table: Table) -> list[str]:

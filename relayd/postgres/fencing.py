@@ -27,7 +27,7 @@ def take_over(conn: Connection, slot: str, newest_epoch: int) -> int:
         _writer_key(slot),
     )
     query = "UPDATE relayd.slots SET epoch = greatest(epoch, %s) + 1 WHERE slot = %s RETURNING epoch"
-    return int(conn.one(query, [newest_epoch, slot])[0])
+    return int(conn.scalar(query, [newest_epoch, slot]))
 
 
 @contextmanager

@@ -96,8 +96,8 @@ class Horizon(NamedTuple):
 
 
 def horizon(conn: Connection) -> Horizon:
-    xid = conn.one("SELECT pg_snapshot_xmin(pg_current_snapshot())::text::bigint")[0]
-    return Horizon(xid, int(conn.one("SELECT pg_current_wal_insert_lsn() - '0/0'")[0]))
+    xid = conn.scalar("SELECT pg_snapshot_xmin(pg_current_snapshot())::text::bigint")
+    return Horizon(xid, int(conn.scalar("SELECT pg_current_wal_insert_lsn() - '0/0'")))
 
 
 def note_delivered(conn: Connection, slot: str, epoch: int, xid: int) -> None:

@@ -57,7 +57,7 @@ def request_pause(conn: Connection, slot: str, request_id: str, topic: str) -> b
 
 def _update(conn: Connection, slot: str, request_id: str, value: str) -> bool:
     query = f"UPDATE relayd.slots SET repartition = {value} WHERE slot = %(slot)s AND {_STILL_OPEN}"
-    return bool(conn.execute(query.encode(), {"slot": slot, "id": request_id}).rowcount)
+    return bool(conn.execute(query, {"slot": slot, "id": request_id}).rowcount)
 
 
 def extend(conn: Connection, slot: str, request_id: str) -> bool:

@@ -178,7 +178,7 @@ def _remember_skipped(
     option, slot = settings.outboxes[name].existing_rows, settings.postgres.slot
     if isinstance(option, WhereClause):
         which = f"{condition(conn, table, option.where, f'outboxes.{name}.existing_rows.where')} IS NOT TRUE"
-    elif option == "publish" or not conn.one("SELECT has_table_privilege(%s::oid, 'SELECT')", [table.oid])[0]:
+    elif option == "publish" or not conn.scalar("SELECT has_table_privilege(%s::oid, 'SELECT')", [table.oid]):
         return
     elif adopting:  # any newer row may be in the slot's backlog
         oldest = f"SELECT age(catalog_xmin) FROM pg_replication_slots WHERE slot_name = '{slot}'"
@@ -221,7 +221,7 @@ def check_existing_rows(
             continue
         try:
             with conn.transaction():
-                if not conn.one(f"SELECT EXISTS (SELECT FROM {table.name})".encode())[0]:
+                if not conn.scalar(f"SELECT EXISTS (SELECT FROM {table.name})"):
                     continue
             found = "already has rows"
         except psycopg.errors.InsufficientPrivilege as error:
@@ -251,7 +251,7 @@ class Needs:
 
 
 def needs_of(conn: Connection, settings: Settings, catalog: Catalog) -> Needs:
-    needs, role = Needs(), conn.one("SELECT quote_ident(current_user)")[0]
+    needs, role = Needs(), conn.scalar("SELECT quote_ident(current_user)")
     publication = quoted(settings.postgres.publication)
     if not schema.schema_state(conn).has_schema:
         needs.objects.append(f"CREATE SCHEMA relayd AUTHORIZATION {role}")
@@ -277,13 +277,13 @@ def needs_of(conn: Connection, settings: Settings, catalog: Catalog) -> Needs:
         if settings.outboxes[outbox].retention:
             rights.append("DELETE")
         for right in rights:
-            if table is None or not conn.one("SELECT has_table_privilege(%s, %s)", [name, right])[0]:
+            if table is None or not conn.scalar("SELECT has_table_privilege(%s, %s)", [name, right]):
                 needs.grants.append(f"GRANT {right} ON {name} TO {role}")
     return needs
 
 
 def _to_be_made(conn: Connection, settings: Settings, name: str) -> str:
-    parts = conn.one("SELECT parse_ident(%s)", [settings.outboxes[name].table])[0]
+    parts = conn.scalar("SELECT parse_ident(%s)", [settings.outboxes[name].table])
     return sql.Identifier(*parts).as_string()
 
 
@@ -298,7 +298,7 @@ def create_tables(conn: Connection, settings: Settings) -> None:
 def run_or_explain(conn: Connection, statements: list[str], for_dba: list[str] | None = None) -> None:
     try:
         for statement in statements:
-            conn.execute(statement.encode())
+            conn.execute(statement)
     except psycopg.errors.InsufficientPrivilege as error:
         script = "".join(f"\n{statement};" for statement in for_dba or statements)
         raise NeedsOperator(
@@ -315,12 +315,12 @@ def forget(conn: Connection, settings: Settings, names: Collection[str]) -> None
     if slot_state is None or not known.keys() >= set(names):
         unknown = ", ".join(name for name in names if name not in known)
         raise ConfigError(
-            [f"--forget: {unknown} is not a recorded outbox. Recorded: {', '.join(known) or 'none'}."]
+            f"--forget: {unknown} is not a recorded outbox. Recorded: {', '.join(known) or 'none'}."
         )
     with conn.transaction():
         for name in names:
             where = [slot_state.slot, name]
-            (count,) = conn.one(
+            count = conn.scalar(
                 "SELECT count(*) FROM relayd.dead_letters WHERE slot = %s AND outbox = %s", where
             )
             if count and name not in settings.outboxes:

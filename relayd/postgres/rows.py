@@ -33,7 +33,7 @@ def connect_for_reading(settings: PostgresSettings) -> Connection:
 @contextmanager
 def read_snapshot(settings: PostgresSettings) -> Iterator[Connection]:
     """A new connection, in a REPEATABLE READ transaction whose snapshot is already taken."""
-    with closing(connect_for_reading(settings)) as conn, conn.transaction():
+    with connect_for_reading(settings) as conn, conn.transaction():
         conn.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT")
         yield conn
 
@@ -61,7 +61,7 @@ def pages(
 
 def lock(conn: Connection, table: Table) -> None:
     """Lock out rewrites, and raise if there was one since the snapshot: the table would look empty."""
-    conn.execute(f"LOCK TABLE {table.name} IN ACCESS SHARE MODE".encode())
+    conn.execute(f"LOCK TABLE {table.name} IN ACCESS SHARE MODE")
     query = "SELECT FROM pg_class WHERE oid = ANY (%s::oid[]) AND relfilenode <> pg_relation_filenode(oid)"
     if conn.execute(query, [[table.oid, *table.descendants]]).rowcount:
         raise Transient(Reason.POSTGRES, f"Table {table.name} was rewritten just now. Try again.")
@@ -85,7 +85,7 @@ def condition(conn: Connection, table: Table, text: str, origin: str) -> str:
         raise
     except (psycopg.ProgrammingError, psycopg.DataError) as error:
         raise ConfigError(
-            [f"{origin}: {describe(error)}. It needs an SQL condition on the columns of {table.name}."]
+            f"{origin}: {describe(error)}. It needs an SQL condition on the columns of {table.name}."
         ) from None
     return wrapped
 
@@ -93,7 +93,7 @@ def condition(conn: Connection, table: Table, text: str, origin: str) -> str:
 def require_column(table: Table, name: str, origin: str) -> str:
     known = [column.name for column in table.columns] + table.generated
     if name not in known:
-        raise ConfigError([f"{origin}: {table.name} has no column {name!r}; {suggestion(name, known)}"])
+        raise ConfigError(f"{origin}: {table.name} has no column {name!r}; {suggestion(name, known)}")
     return quoted(name)
 
 
@@ -114,10 +114,8 @@ class Ordered(NamedTuple):
         ).fetchone()
         if needed and not commented:
             raise ConfigError(
-                [
-                    f"{where}: is needed to send rows from {table.name}, since a table does not record the order "
-                    "of its commits. Name a column that rises with each event of a key, such as a sequence number."
-                ]
+                f"{where}: is needed to send rows from {table.name}, since a table does not record the order "
+                "of its commits. Name a column that rises with each event of a key, such as a sequence number."
             )
         return cls(table, quoted(commented[0]) if commented else None)
 

@@ -109,7 +109,7 @@ def schema_state(conn: Connection) -> SchemaState:
         "SELECT to_regnamespace('relayd') IS NOT NULL, EXISTS (SELECT FROM pg_class "
         "WHERE relnamespace = to_regnamespace('relayd') AND relname = 'format')"
     )
-    version = conn.one("SELECT max(version) FROM relayd.format")[0] if has_tables else 0
+    version = conn.scalar("SELECT max(version) FROM relayd.format") if has_tables else 0
     if version > VERSION:
         raise NeedsOperator(
             Reason.SCHEMA_VERSION,
@@ -184,4 +184,4 @@ def newest_letter(conn: Connection, slot: str) -> int:
     """The id of the newest dead letter ever written, even if its Kafka transaction has not committed."""
     query = """SELECT greatest(last_letter, (SELECT max(id) FROM relayd.dead_letters WHERE slot = s.slot))
                FROM relayd.slots s WHERE slot = %s"""
-    return int(conn.one(query, [slot])[0])
+    return int(conn.scalar(query, [slot]))

@@ -25,7 +25,7 @@ def remember(conn: Connection, slot: str, name: str, table: Table, columns: list
         f"""INSERT INTO relayd.skipped
             SELECT {literal(slot)}, {literal(name)}, row_number() OVER (), array_agg({_digest(columns)})
             FROM {table.name} WHERE {which}
-            GROUP BY tableoid, (ctid::text::point)[0]::bigint / {_PAGES_PER_PART}""".encode()
+            GROUP BY tableoid, (ctid::text::point)[0]::bigint / {_PAGES_PER_PART}"""
     )
     if stored.rowcount:
         update_outbox(conn, slot, name, skipped_by=columns)

@@ -41,7 +41,7 @@ class SlotLock:
     def __init__(self, settings: PostgresSettings) -> None:
         self.settings = settings
         self.conn = connect(settings, replication=True, answer_timeout=settings.sender_timeout)
-        self.pid: int = self.conn.one("SELECT pg_backend_pid()")[0]
+        self.pid: int = self.conn.scalar("SELECT pg_backend_pid()")
         timeout = f"{settings.sender_timeout * 1000:.0f}"
         # A leader that froze or vanished loses the lock in the same time, whether or not it was streaming.
         timeouts = ("wal_sender_timeout", "idle_session_timeout", "idle_in_transaction_session_timeout")
@@ -65,7 +65,7 @@ class SlotLock:
 
     def acquire(self, wait: float = 0) -> bool:
         deadline = time.monotonic() + wait
-        while not self.conn.one("SELECT pg_try_advisory_lock(%s, %s)", lock_key(self.settings.slot))[0]:
+        while not self.conn.scalar("SELECT pg_try_advisory_lock(%s, %s)", lock_key(self.settings.slot)):
             if time.monotonic() >= deadline:
                 return False
             time.sleep(0.05)
@@ -89,7 +89,7 @@ class SlotLock:
 
     def _command(self, command: str) -> list[str]:
         """A replication command's one row, as text, since the column types differ between versions."""
-        result = self.conn.execute(command.encode()).pgresult
+        result = self.conn.execute(command).pgresult
         assert result is not None
         return [(result.get_value(0, at) or b"").decode(errors="replace") for at in range(result.nfields)]
 

@@ -55,7 +55,7 @@ def past_every_commit(conn: Connection, slot: str) -> int:
         with conn.transaction():
             conn.execute("SET LOCAL synchronous_commit = local")
             conn.execute("UPDATE relayd.slots SET epoch = epoch WHERE slot = %s", [slot])
-    return int(conn.one(now)[0])
+    return int(conn.scalar(now))
 
 
 @contextmanager
@@ -73,7 +73,7 @@ def unconfirmed_rows(
     This reads a copy of the slot, which retains WAL until the block ends. Nothing is decoded until iterated.
     """
     copy = f"relayd_peek_{secrets.token_hex(8)}"
-    with closing(connect_for_reading(settings.postgres)) as conn:
+    with connect_for_reading(settings.postgres) as conn:
         conn.execute("SELECT pg_copy_logical_replication_slot(%s, %s, true)", [slot_state.slot, copy])
         with closing(_peek(conn, copy, settings, slot_state, tables, until_lsn)) as rows:
             routers = settings.routers()

@@ -1,7 +1,5 @@
 """Reviewing the outbox's partitions when they change. The session confirms nothing until that is done."""
 
-from contextlib import closing
-
 from relayd.postgres import partitions
 from relayd.postgres.catalog import read_catalog
 from relayd.postgres.schema import require_set_up
@@ -36,7 +34,7 @@ class PartitionReview(Job):
     def review(self) -> None:
         """This blocks, for as long as another session has a changed partition locked."""
         settings = self._state.settings
-        with closing(self._state.connect(3600)) as conn:
+        with self._state.connect(3600) as conn:
             slot_state = require_set_up(conn, settings.postgres.slot)
             partitions.review(conn, settings, slot_state, read_catalog(conn, settings), self._horizons)
 

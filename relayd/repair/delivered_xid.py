@@ -4,7 +4,7 @@ Every few seconds the job samples the oldest running transaction id and the end 
 past that LSN, every earlier transaction is delivered. A late write only makes `recover` send more, never less.
 """
 
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 
 from relayd.core.ack_tracker import AckTracker
@@ -39,7 +39,7 @@ class DeliveredXidJob(Job):
                     sample, sampled = new if sent != sampled else None, sent
 
     def _write_and_sample(self, passed: Horizon | None) -> Horizon:
-        with closing(self._state.connect()) as conn:
+        with self._state.connect() as conn:
             if passed:
                 note_delivered(conn, self._slot_state.slot, self._slot_state.epoch, passed.xid)
             return horizon(conn)

@@ -111,7 +111,7 @@ class Expectation:
             known += f" + ({table.name}.tableoid IN ({', '.join(map(str, doubted))}))::int * {key_order.UNCONFIRMED}"
         needs_xid = bool(test or earlier or loss or self.decided or self._gate)
         extras = [f"{table.name}.xmin"] * needs_xid + [known, place_of(table)]
-        next_xid = conn.one(f"SELECT {NEXT_XID}")[0]
+        next_xid = conn.scalar(f"SELECT {NEXT_XID}")
 
         route, outbox, has_id, rank = self.plan.route, self.name, self.id_header, first_rank
         self.last_rank = rank

@@ -6,7 +6,7 @@ is sent once more at the end, so that each key's last record is still its newest
 
 import time
 from collections.abc import Collection, Generator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -144,7 +144,7 @@ class ResendJob(Job):
             (topic, partition): range(request.unread[topic].get(partition, 0), end)
             for (topic, partition), end in consumer.offsets(self._cluster, partitions, end=True).items()
         }
-        with closing(self._state.connect(_LONGEST_WAIT)) as conn:
+        with self._state.connect(_LONGEST_WAIT) as conn:
             for page in consumer.read(self._cluster, spans):
                 page = [
                     m for m in page if m.key() is not None and REPLAY_HEADER not in dict(m.headers() or ())

@@ -3,7 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import chain, islice, repeat
 from typing import NamedTuple
 
@@ -131,7 +131,7 @@ class Reconciliation(ExitStack):
             undelivered.in_flight(
                 identity for name, row in rows for _, identity in expectations[name].identities(row)
             )
-        with closing(connect(settings.postgres)) as conn:
+        with connect(settings.postgres) as conn:
             undelivered.held(
                 identity
                 for name, done, row in queries.dead_letter_rows(conn, settings, self._tables)

@@ -61,7 +61,7 @@ def recover(settings: Settings, *, dry_run: bool, accept_unknown: bool, agree: A
     slot, report = settings.postgres.slot, Recovery()
     cluster = Cluster(settings.kafka)
     cluster.require_reachable()
-    with closing(connect(settings.postgres)) as conn, closing(SlotLock(settings.postgres)) as slot_lock:
+    with connect(settings.postgres) as conn, closing(SlotLock(settings.postgres)) as slot_lock:
         schema.require_set_up(conn, slot)
         held = _take_slot(conn, slot_lock, settings)
         slot_state, catalog = _read(conn, settings)
@@ -199,7 +199,7 @@ class _Run:
             ]
             deleted, updated = _changes(self._conn, table)
             # A failover clears the statistics, and an empty table names no topics to search, so assume deletes.
-            if had_events and not self._conn.one(f"SELECT EXISTS (TABLE {table.name})".encode())[0]:
+            if had_events and not self._conn.scalar(f"SELECT EXISTS (TABLE {table.name})"):
                 deleted += 1
             self._losses[outbox.name] = Loss(
                 self._slot_state.delivered_xid if self._same_cluster else None, not (updated or hidden)
@@ -242,7 +242,7 @@ class _Run:
             catalog = read_catalog(conn, self._settings)
             log.info("making a slot, once any open transactions end")
             with (
-                closing(connect_for_reading(self._settings.postgres)) as reader,
+                connect_for_reading(self._settings.postgres) as reader,
                 slot_lock.export_snapshot(reader) as snapshot,
                 self._reconcile(reader, catalog) as reconciliation,
             ):

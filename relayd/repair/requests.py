@@ -1,7 +1,6 @@
 """Requests to send rows again: an operator's command writes one, and the leader carries it out."""
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
 from typing import NamedTuple
 
 import msgspec
@@ -45,7 +44,7 @@ def place_of(table: Table) -> str:
 
 
 def last_request(conn: Connection, slot: str) -> int:
-    return int(conn.one("SELECT coalesce(max(id), 0) FROM relayd.resends WHERE slot = %s", [slot])[0])
+    return int(conn.scalar("SELECT coalesce(max(id), 0) FROM relayd.resends WHERE slot = %s", [slot]))
 
 
 def busy(slot: str) -> CommandError:
@@ -67,11 +66,11 @@ def create(
     """Call in the transaction whose snapshot the items' places are from. Returns the request's id."""
     layouts = {name: table.columns for name, table in tables.items()}
     try:
-        request: int = conn.one(
+        request: int = conn.scalar(
             """INSERT INTO relayd.resends (slot, kind, records, layouts, mappings, unread)
                VALUES (%s, %s, 0, %s, %s, %s) RETURNING id""",
             [slot, kind, *(msgspec.json.encode(part).decode() for part in (layouts, mappings, unread))],
-        )[0]
+        )
     except psycopg.errors.UniqueViolation:
         raise busy(slot) from None
     conn.execute(
@@ -105,7 +104,7 @@ def _copy_rows(
             SELECT %s, %s, i.rank, i.number, %s, i.topic, i.key, i.newest, ARRAY[{fields.replace("%", "%%")}]
             FROM unnest(%b::bigint[], %b::text[], %b::bigint[], %b::text[], %b::bytea[], %b::boolean[])
                  AS i(number, place, rank, topic, key, newest)
-            JOIN {table.name.replace("%", "%%")} t ON {found}""".encode(),
+            JOIN {table.name.replace("%", "%%")} t ON {found}""",
         [slot, request, name, *map(list, columns)],
     )
     assert copied.rowcount == len(items)
@@ -125,7 +124,7 @@ def stored_rows(settings: PostgresSettings, request: Request, done: int) -> Gene
     width = max(map(len, request.layouts.values()))
     query = f"""SELECT outbox, topic, key, newest, {", ".join(f"fields[{at + 1}]" for at in range(width))}
                 FROM relayd.resend_rows WHERE resend = {request.id} ORDER BY rank, number OFFSET {done}"""
-    with closing(connect_for_reading(settings)) as conn:
+    with connect_for_reading(settings) as conn:
         yield from pages(conn, query, binary=True)
 
 

@@ -40,13 +40,13 @@ class RowFilter:
     def check(self, settings: Settings) -> None:
         tables = [name for name, outbox in settings.outboxes.items() if outbox.table]
         if not tables or (self.outbox in settings.outboxes and self.outbox not in tables):
-            raise ConfigError(["An outbox of logical messages has no rows to read; only a table keeps them."])
+            raise ConfigError("An outbox of logical messages has no rows to read; only a table keeps them.")
         if self.outbox is not None and self.outbox not in tables:
             raise ConfigError(
-                [f"--outbox: there is no outbox {self.outbox!r}; {suggestion(self.outbox, tables)}"]
+                f"--outbox: there is no outbox {self.outbox!r}; {suggestion(self.outbox, tables)}"
             )
         if self.since and self.until and self.since >= self.until:
-            raise ConfigError(["--since must be earlier than --until."])
+            raise ConfigError("--since must be earlier than --until.")
 
     def require_ids_found(self) -> None:
         if lacking := [event_id for event_id in self.ids if event_id not in self.found_ids]:
@@ -63,7 +63,7 @@ class RowFilter:
         for pair in self.columns:
             column, equals, value = pair.partition("=")
             if not equals:
-                raise ConfigError([f"--column needs NAME=VALUE, and has {pair!r}."])
+                raise ConfigError(f"--column needs NAME=VALUE, and has {pair!r}.")
             values.setdefault(require_column(table, column, "--column"), []).append(literal(value))
         parts += [condition(conn, table, f"{c} IN ({', '.join(v)})", "--column") for c, v in values.items()]
         if self.since or self.until:

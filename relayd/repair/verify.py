@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from relayd.errors import CommandError, ConfigError, NeedsOperator, Reason
@@ -59,7 +59,7 @@ class _Look:
 def _look(settings: Settings, row_filter: RowFilter, *, sending: bool) -> Iterator[_Look]:
     row_filter.check(settings)
     slot, report = settings.postgres.slot, Report()
-    with closing(connect(settings.postgres)) as side:
+    with connect(settings.postgres) as side:
         require_set_up(side, slot)
         last_request = requests.last_request(side, slot)
         slot_state, catalog = require_set_up(side, slot), read_catalog(side, settings)
@@ -163,7 +163,7 @@ def verify(settings: Settings, row_filter: RowFilter, limit: int | None, repair:
 def replay(settings: Settings, row_filter: RowFilter, to_topic: str | None, agree: Agree) -> Report:
     reserved = frozenset([settings.kafka.cursor_topic or ""])
     if to_topic is not None and (fault := topic_fault(to_topic, reserved)):
-        raise ConfigError([f"--to-topic: {to_topic!r} {fault}."])
+        raise ConfigError(f"--to-topic: {to_topic!r} {fault}.")
     with _look(settings, row_filter, sending=True) as look:
         if to_topic is None:
             _plan_on_own_topics(look, row_filter)
@@ -211,7 +211,7 @@ def _plan_elsewhere(look: _Look, row_filter: RowFilter, topic: str) -> None:
         for page in expectation.read(row_filter, "chosen", rank):
             rows = [row for row in page if row.flags & key_order.CHOSEN]
             if any(row.topic == topic for row in rows):
-                raise ConfigError([f"--to-topic: {topic} is these events' own topic. Leave the option out."])
+                raise ConfigError(f"--to-topic: {topic} is these events' own topic. Leave the option out.")
             for row in rows:
                 if not row.topic or row.flags & key_order.BARRED:
                     obstacles.add("unroutable", row)

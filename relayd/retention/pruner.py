@@ -1,7 +1,6 @@
 """When to prune: on a thread of its own, and only while this relay streams and is not halted."""
 
 import time
-from contextlib import closing
 from functools import partial
 
 import psycopg
@@ -62,7 +61,7 @@ class Pruner(Periodic):
             return 0
         for problem in retention_problems(settings, name, table):
             raise NeedsOperator(Reason.CONFIG, problem)
-        with closing(self._state.connect(LONGEST_WAIT)) as conn:
+        with self._state.connect(LONGEST_WAIT) as conn:
             allowed = partial(self._allowed, slot_state, name, retention)
             sweep = Sweep(
                 conn, settings, name, table, self._state.metrics, allowed, lambda: self._state.confirmed_lsn

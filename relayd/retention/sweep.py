@@ -11,7 +11,7 @@ afterwards does no harm: it sends again from the WAL, and not from the table.
 
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 import psycopg
@@ -100,8 +100,8 @@ class Sweep:
         type_oid = next(column.type_oid for column in table.columns if column.name == self._column)
         self._type, cutoff = _CUTOFFS[type_oid]
         cutoff = cutoff.format(moment="(now() - make_interval(secs => %(keep)s))", zone="%(zone)s")
-        (self._cutoff,) = conn.one(
-            f"SELECT ({cutoff})::{self._type}::text".encode(),
+        self._cutoff = conn.scalar(
+            f"SELECT ({cutoff})::{self._type}::text",
             {"keep": outbox.retention.keep.total_seconds(), "zone": outbox.time_zone},
         )
         self._is_old = sql.SQL("{} < {}").format(sql.Identifier(self._column), self._cutoff).as_string()
@@ -111,9 +111,9 @@ class Sweep:
         partitions = droppable_partitions(self._conn, self._table, self._column)
         whole = {oid for partition in partitions for oid in partition.members}
         self._delete_rows({self._table.oid, *self._table.leaves} - whole)
-        is_old = f"SELECT %s::{self._type} <= %s::{self._type}".encode()
+        is_old = f"SELECT %s::{self._type} <= %s::{self._type}"
         for partition in partitions:
-            (old,) = self._conn.one(is_old, [partition.upper_bound, self._cutoff])
+            old = self._conn.scalar(is_old, [partition.upper_bound, self._cutoff])
             if old:
                 self._drop(partition)
 
@@ -133,7 +133,7 @@ class Sweep:
                 f"""SELECT count(*), array_agg(ctid)::text, array_agg(xmin)::text
                     FROM (SELECT ctid, xmin, (row_number() OVER () - 1) / {BATCH} AS batch FROM {table}
                           WHERE {eligible} LIMIT {MOST_ROWS}) found
-                    GROUP BY batch ORDER BY batch""".encode()
+                    GROUP BY batch ORDER BY batch"""
             )
             self.search_seconds = time.monotonic() - started
             while batch := batches.fetchone():
@@ -155,7 +155,7 @@ class Sweep:
             self._conn.execute("SET LOCAL enable_seqscan = off")
             deleted = self._conn.execute(
                 f"""DELETE FROM {self._table.name} WHERE ctid = ANY ({sql.quote(places)}::tid[])
-                    AND xmin = ANY ({sql.quote(writers)}::xid[]) AND ({eligible}) IS TRUE""".encode(),
+                    AND xmin = ANY ({sql.quote(writers)}::xid[]) AND ({eligible}) IS TRUE""",
                 prepare=False,
             )
             self._require_same_leaves()
@@ -164,18 +164,16 @@ class Sweep:
     def _drop(self, partition: Partition) -> None:
         """The SHARE lock does the job of a snapshot: once it is granted, all the partition's rows are committed."""
         conn = self._conn
-        with closing(connect(self._postgres, answer_timeout=self._postgres.sender_timeout)) as watcher:
+        with connect(self._postgres, answer_timeout=self._postgres.sender_timeout) as watcher:
             # Wait without the lock first, so that a lagging relay blocks no writer.
             self._await_slot(watcher)
             with suppress(psycopg.errors.LockNotAvailable), conn.transaction():
-                conn.execute(
-                    f"SET LOCAL idle_in_transaction_session_timeout = '{2 * LONGEST_FREEZE:g}s'".encode()
-                )
-                conn.execute(f"LOCK TABLE {partition.name} IN SHARE MODE".encode())
+                conn.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{2 * LONGEST_FREEZE:g}s'")
+                conn.execute(f"LOCK TABLE {partition.name} IN SHARE MODE")
                 self._await_slot(watcher, LONGEST_FREEZE)
                 if partition not in droppable_partitions(conn, self._table, self._column):
                     return  # it was detached, or swapped for another
-                conn.execute(f"DROP TABLE {partition.name}".encode())
+                conn.execute(f"DROP TABLE {partition.name}")
                 self._metrics.partitions_pruned += 1
                 log.info("partition dropped", partition=partition.name)
 

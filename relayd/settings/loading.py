@@ -42,7 +42,7 @@ def load_settings(path: Path | None, *, needs_kafka: bool = True) -> Settings:
     """
     file = read_yaml(path) if path else YamlFile(Path())
     if not isinstance(file.content, dict):
-        raise ConfigError([f"{path}: needs `key: value` pairs at its top, such as postgres: and kafka:"])
+        raise ConfigError(f"{path}: needs `key: value` pairs at its top, such as postgres: and kafka:")
     data = {key: value for key, value in file.content.items() if not key.startswith("x-")}
     problems: list[str] = []
     origins: dict[KeyPath, str] = {}
@@ -77,7 +77,7 @@ def load_settings(path: Path | None, *, needs_kafka: bool = True) -> Settings:
             (_locate(at, file if path else None, origins), format_path(at), text) for at, text in faults
         )
         lines = (": ".join(filter(None, [place, at, text])) for (_, place), at, text in located)
-        raise ConfigError(dict.fromkeys([*lines, *problems]))
+        raise ConfigError(*dict.fromkeys([*lines, *problems]))
     if without_kafka:
         settings.kafka.bootstrap_servers = ""
     return settings

@@ -79,7 +79,7 @@ class YamlFile:
 
 
 def _too_large(path: Path) -> ConfigError:
-    return ConfigError([f"{path}: has over {MAX_VALUES:,} values or {MAX_DEPTH} levels, counting aliases"])
+    return ConfigError(f"{path}: has over {MAX_VALUES:,} values or {MAX_DEPTH} levels, counting aliases")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -87,9 +87,9 @@ def read_bytes(path: Path) -> bytes:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ConfigError([f"{path}: cannot be read: {error.strerror}"]) from None
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
     if len(data) > MAX_BYTES:
-        raise ConfigError([f"{path}: is larger than {MAX_BYTES // 2**20} MiB, the limit for a configuration"])
+        raise ConfigError(f"{path}: is larger than {MAX_BYTES // 2**20} MiB, the limit for a configuration")
     return data
 
 
@@ -99,7 +99,7 @@ def read_documents(path: Path, data: bytes) -> list[YamlFile]:
     for number, line in enumerate(data.splitlines(), start=1):
         if re.match(rb"[ -]*([\w.-]+:)?\xc2\xa0", line):
             raise ConfigError(
-                [f"{path}:{number}: has a no-break space, as copied from a page; retype it as a space"]
+                f"{path}:{number}: has a no-break space, as copied from a page; retype it as a space"
             )
     try:
         # The C parser recurses without limit, so depth is checked on its events before it builds anything.
@@ -113,11 +113,9 @@ def read_documents(path: Path, data: bytes) -> list[YamlFile]:
                 files.append(file := YamlFile(path))
                 file.content = file.convert(node, ())
     except yaml.MarkedYAMLError as error:
-        raise ConfigError([_syntax_problem(path, data, error)]) from None
+        raise ConfigError(_syntax_problem(path, data, error)) from None
     except yaml.YAMLError:
-        raise ConfigError(
-            [f"{path}: is not UTF-8 text, or has control characters; save it as UTF-8"]
-        ) from None
+        raise ConfigError(f"{path}: is not UTF-8 text, or has control characters; save it as UTF-8") from None
     except RecursionError:
         raise _too_large(path) from None
     return files
@@ -126,12 +124,10 @@ def read_documents(path: Path, data: bytes) -> list[YamlFile]:
 def read_yaml(path: Path) -> YamlFile:
     data = read_bytes(path)
     if not data.strip():  # left by a failed `relayd init > FILE`, or caught half-written
-        raise ConfigError(
-            [f"{path}: is empty. `relayd init` prints a config; for the defaults, name no file"]
-        )
+        raise ConfigError(f"{path}: is empty. `relayd init` prints a config; for the defaults, name no file")
     first, *others = read_documents(path, data) or [YamlFile(path)]
     if others:
-        raise ConfigError([f"{path}:{others[0].lines[()]}: a second YAML document starts; remove the `---`"])
+        raise ConfigError(f"{path}:{others[0].lines[()]}: a second YAML document starts; remove the `---`")
     return first
 
 

@@ -61,7 +61,7 @@ def migrate(conn: Connection) -> None:
             lock_schema(conn)
             version = schema_state(conn).version  # another slot's leader may have migrated meanwhile
             scripts = "".join(map(_script, range(version + 1, VERSION + 1)))
-            conn.execute(f"SET LOCAL lock_timeout = '500ms';{scripts}".encode())
+            conn.execute(f"SET LOCAL lock_timeout = '500ms';{scripts}")
             conn.execute("SET LOCAL lock_timeout TO DEFAULT")
     except psycopg.errors.LockNotAvailable:
         raise Transient(
