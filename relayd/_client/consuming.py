@@ -16,6 +16,7 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from relayd._client.acceptance import Inbox
 from relayd._client.connections import run, run_async
 from relayd._client.errors import InvalidRecord, NotInTransaction, OffsetsLost, UsageError
 from relayd._client.offsets import GroupOffsets, Partition
+from relayd._client.receipts import Ledger
 from relayd._client.records import Record
 from relayd._client.transactions import Database, Unusable
 
@@ -124,21 +126,22 @@ class _Schedule:
             self._evict_at = time.monotonic() + _POLL_SECONDS
 
 
-class _ConfluentOffsets:
+@dataclass
+class _Offsets:
+    _ledger: Ledger
+    _db: Database
+    _schedule: _Schedule
+    _offsets: GroupOffsets
+
+
+@dataclass
+class _ConfluentOffsets(_Offsets):
     """Applies `GroupOffsets` to a confluent-kafka consumer."""
 
-    def __init__(
-        self,
-        inbox: Inbox,
-        db: Database,
-        settings: Mapping[str, Any],
-        schedule: _Schedule,
-        stop: threading.Event | None,
-    ) -> None:
-        self._ledger, self._db, self._schedule, self._stop = inbox.ledger, db, schedule, stop
-        self._offsets = GroupOffsets(settings["group.id"], settings["auto.offset.reset"])
-        strategy = settings.get("partition.assignment.strategy", "")
-        self._incremental = "cooperative" in strategy or settings.get("group.protocol") == "consumer"
+    _incremental: bool
+    _stop: threading.Event | None
+
+    def __post_init__(self) -> None:
         self._next: dict[Partition, int] = {}
         # Partitions whose position may be past a record that has not been handled.
         self._unhandled: set[Partition] = set()
@@ -218,12 +221,8 @@ class _ConfluentOffsets:
                 self._offsets.saved(changed)
 
 
-class _AiokafkaOffsets:
+class _AiokafkaOffsets(_Offsets):
     """Applies `GroupOffsets` to an aiokafka consumer."""
-
-    def __init__(self, inbox: Inbox, db: Database, settings: Mapping[str, Any], schedule: _Schedule) -> None:
-        self._ledger, self._db, self._schedule = inbox.ledger, db, schedule
-        self._offsets = GroupOffsets(settings["group_id"], settings["auto_offset_reset"])
 
     async def start(self, consumer: Any, no_offset: Exception) -> None:
         """If a server fails, the client soon reports the partition again."""
@@ -314,7 +313,10 @@ def consume(
     _need_handler(handler)
     schedule = _Schedule(inbox, retry)
     db = Database(database)
-    offsets = _ConfluentOffsets(inbox, db, settings, schedule, stop)
+    group = GroupOffsets(settings["group.id"], settings["auto.offset.reset"])
+    strategy = settings.get("partition.assignment.strategy", "")
+    incremental = "cooperative" in strategy or settings.get("group.protocol") == "consumer"
+    offsets = _ConfluentOffsets(inbox.ledger, db, schedule, group, incremental, stop)
     with closing(db), closing(Consumer(settings | {"auto.offset.reset": "error"})) as consumer:
         consumer.subscribe(_names(topics), on_assign=offsets.assign)
         while not (stop and stop.is_set()):
@@ -385,7 +387,8 @@ async def consume_async(
     )
     _need_handler(handler)
     schedule, db = _Schedule(inbox, retry), Database(database)
-    offsets = _AiokafkaOffsets(inbox, db, settings, schedule)
+    group = GroupOffsets(settings["group_id"], settings["auto_offset_reset"])
+    offsets = _AiokafkaOffsets(inbox.ledger, db, schedule, group)
     consumer = AIOKafkaConsumer(*_names(topics), **settings | {"auto_offset_reset": "none"})
 
     async def handle(partition: Any, messages: Sequence[object]) -> int | None:

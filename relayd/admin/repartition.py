@@ -28,8 +28,6 @@ from relayd.text import suggestion
 
 log = structlog.get_logger()
 
-LOG_INTERVAL = 5.0
-
 
 class Change(NamedTuple):
     topic: str
@@ -105,7 +103,7 @@ def _switch(
 
 
 def _wait(obstacle: Callable[[], str | None], deadline: float) -> None:
-    progress = Throttle(LOG_INTERVAL)
+    progress = Throttle()
     while found := obstacle():
         if time.monotonic() > deadline:
             raise CommandError(

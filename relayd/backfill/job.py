@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection
+from dataclasses import dataclass
 from functools import partial
 
 import structlog
@@ -23,14 +24,16 @@ from relayd.telemetry.throttle import Throttle
 log = structlog.get_logger()
 
 
+@dataclass
 class BackfillJob(Job):
-    def __init__(self, state: RelayState, slot_state: SlotState, sender: Sender, database: Database) -> None:
-        self._state = state
-        self._slot_state = slot_state
-        self._sender = sender
-        self._database = database
-        self._table = TableSender(sender, Traffic.BACKFILL, state.wakeup)
-        self._waiting = [outbox for outbox in slot_state.outboxes if outbox.backfill]
+    _state: RelayState
+    _slot_state: SlotState
+    _sender: Sender
+    _database: Database
+
+    def __post_init__(self) -> None:
+        self._table = TableSender(self._sender, Traffic.BACKFILL, self._state.wakeup)
+        self._waiting = [outbox for outbox in self._slot_state.outboxes if outbox.backfill]
         self._planned: tuple[Routes, Source] | None = None
 
     @property

@@ -1,19 +1,13 @@
 """Recording why the relay has halted, so that `relayd status` can show it from Postgres alone."""
 
 from relayd.postgres.schema import note_halt
-from relayd.relay.monitor import Monitor, Observation
-from relayd.relay.state import RelayState
-from relayd.relay.tasks import Periodic
+from relayd.relay.monitor import Follower, Observation
 
 INTERVAL = 0.25
 
 
-class StatusWriter(Periodic):
-    def __init__(self, state: RelayState, monitor: Monitor) -> None:
-        super().__init__()
-        self._state = state
-        self._monitor = monitor
-        self._written: str | None = None  # the message of the halt that this relay recorded
+class StatusWriter(Follower):
+    _written: str | None = None  # the message of the halt that this relay recorded
 
     def step(self) -> float:
         state, seen, fault = self._state, self._monitor.latest, self._state.fault

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
 
 import structlog
 
@@ -33,11 +34,13 @@ REPEAT_WARNING = 30.0
 REDRIVE_WHILE_HALTED = 15.0  # seconds between passes, to find topics that are back
 
 
+@dataclass
 class Supervisor:
-    def __init__(self, state: RelayState, monitor: Monitor, kafka: KafkaMonitor) -> None:
-        self._state = state
-        self._monitor = monitor
-        self._kafka = kafka
+    _state: RelayState
+    _monitor: Monitor
+    _kafka: KafkaMonitor
+
+    def __post_init__(self) -> None:
         self._warned = ("", 0.0)
         self._redrives = Throttle(REDRIVE_WHILE_HALTED, at_once=True)
         self._fork: Forked | None = None  # found, and not yet recorded

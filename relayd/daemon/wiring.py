@@ -109,7 +109,7 @@ def run_session(
                     {first.generation: (tracker.checkpoint, committer.last_letter)}
                 )
             )
-            add(ResendJob(state, cluster, sender, database, redrive, slot_state.resend, oneshot=oneshot))
+            add(ResendJob(state, cluster, sender, database, redrive, slot_state.resend, oneshot))
         if mode is Mode.STREAM:
             reread_until = 0 if takeover.was_transactional else identity.flushed_lsn
             add(RouteSwitch(state, sender, database, restart, reread_until))

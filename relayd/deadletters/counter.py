@@ -3,20 +3,14 @@
 import time
 
 from relayd.deadletters.queries import summarize
-from relayd.relay.monitor import Monitor, Observation
-from relayd.relay.state import RelayState
-from relayd.relay.tasks import Periodic
+from relayd.relay.monitor import Follower, Observation
 
 INTERVAL = 0.25
 COUNTING_SHARE = 0.05  # of the time, at most
 
 
-class DeadLetterCounter(Periodic):
-    def __init__(self, state: RelayState, monitor: Monitor) -> None:
-        super().__init__()
-        self._state = state
-        self._monitor = monitor
-        self._counted_revision: int | None = None
+class DeadLetterCounter(Follower):
+    _counted_revision: int | None = None
 
     def step(self) -> float:
         seen, metrics = self._monitor.latest, self._state.metrics

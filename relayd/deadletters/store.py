@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import groupby
@@ -84,12 +85,12 @@ def drop_positions(conn: Connection, slot: str) -> None:
     conn.execute("UPDATE relayd.dead_letters SET in_order = false WHERE slot = %s AND in_order", [slot])
 
 
+@dataclass
 class Store:
     """Every write is one transaction that fails if another relay has taken over, and that is safe to repeat."""
 
-    def __init__(self, slot: str, epoch: int) -> None:
-        self._slot = slot
-        self._epoch = epoch
+    _slot: str
+    _epoch: int
 
     def _writing(self, conn: Connection) -> AbstractContextManager[None]:
         return fenced(conn, self._slot, self._epoch)

@@ -6,6 +6,7 @@ function generated for just those columns and routes.
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -45,11 +46,11 @@ _TOPIC_CACHE_KEY_BYTES = 512
 _NULL_KEY_ADVICE = ". Events with no key have no order; set allow_null_key to send them anyway"
 
 
+@dataclass
 class Router:
-    def __init__(self, mapping: Mapping, reserved_topics: frozenset[str], now: Callable[[], float]) -> None:
-        self.mapping = mapping
-        self.reserved_topics = reserved_topics
-        self.now = now
+    mapping: Mapping
+    reserved_topics: frozenset[str]
+    now: Callable[[], float]
 
     def check(self, columns: TableSchema) -> list[str]:
         """What is wrong with the mapping, given this table."""
@@ -176,14 +177,16 @@ def _conform(value: bytes, check: SchemaCheck, what: str) -> None:
         raise Unroutable(Reason.SCHEMA, f"{what} {fault}")
 
 
+@dataclass
 class _RouteWriter:
     """Writes the statements of `Plan.route`."""
 
-    def __init__(self, compiler: Compiler, router: Router, *, named: bool) -> None:
-        self._named = named
-        self._compiler = compiler
-        self._router = router
-        self._mapping = router.mapping
+    _compiler: Compiler
+    _router: Router
+    named: bool
+
+    def __post_init__(self) -> None:
+        self._mapping = self._router.mapping
 
     def body(self) -> list[str]:
         compiler, routes = self._compiler, self._mapping.routes
@@ -252,7 +255,7 @@ class _RouteWriter:
             due = self._time(mapping.due)
             lines.append(compiler.call(functions.require_due, due, zone=mapping.zone, now=now, what=what))
         fields = f"(topics, key, value, headers, {partition}, {timestamp}, size)"
-        if self._named:  # tuple.__new__ takes a third of the time of Record's own constructor
+        if self.named:  # tuple.__new__ takes a third of the time of Record's own constructor
             fields = f"{compiler.bind(tuple.__new__, 'new_tuple')}({compiler.bind(Record)}, {fields})"
         return [*lines, f"return {fields}"]
 

@@ -124,6 +124,15 @@ class Monitor(Periodic):
         return self._conn
 
 
+class Follower(Periodic):
+    """Acts on what the monitor has seen."""
+
+    def __init__(self, state: RelayState, monitor: Monitor) -> None:
+        super().__init__()
+        self._state = state
+        self._monitor = monitor
+
+
 class KafkaMonitor(Periodic):
     """Keeps one admin client for the current credentials, and probes the cluster with it."""
 

@@ -4,7 +4,6 @@ Both sides are reduced to hashes and joined by event, a bucket at a time. That a
 Only suspect keys, those with anything unusual, are then gathered and have their order checked.
 """
 
-import time
 from array import array
 from bisect import bisect_left
 from collections import Counter
@@ -42,10 +41,10 @@ from relayd.repair.key_order import (
 )
 from relayd.repair.pairing import Pairing, key_group
 from relayd.repair.undelivered import Reasons, Undelivered
+from relayd.telemetry.throttle import Throttle
 
 log = structlog.get_logger()
 
-LOG_INTERVAL = 5.0
 _SUSPECT_MASK = 2**24 - 1
 _FEW_KEYS = 100
 _IDENTITY, _KEY_GROUP = attrgetter("identity"), attrgetter("key_group")
@@ -65,24 +64,19 @@ class _Partition:
     last_removable: float = float("inf")  # the highest rank that retention can have deleted
 
 
+@dataclass
 class Comparison:
     """Call `expect` and `read_topics`, and then go through `histories`."""
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        generation: str,
-        confirmed_lsn: int | None,
-        undelivered: Undelivered,
-        partition_counts: Mapping[str, Count],
-        *,
-        replaying: bool = False,
-        strict: bool = False,
-    ) -> None:
-        """`confirmed_lsn` is the slot's position before the snapshot, if there is a slot.
+    _cluster: Cluster
+    generation: str
+    confirmed_lsn: int | None  # the slot's position before the snapshot, if there is a slot
+    _undelivered: Undelivered
+    _partition_counts: Mapping[str, Count]
+    replaying: bool  # every chosen row's key is checked
+    strict: bool  # a row counts as expired only when that is certain
 
-        When `replaying`, every chosen row's key is checked. If `strict`, a row counts as expired only when certain.
-        """
+    def __post_init__(self) -> None:
         self.counts = Counter[str]()  # chosen events by verdict, except those in `histories`
         self.strays = Counter[str]()  # by topic: records of this slot that no row accounts for
         self.decided = set[bytes]()  # ids of events that an operator may have sent to another topic or key
@@ -92,22 +86,18 @@ class Comparison:
         self.partitions: dict[PartitionId, _Partition] = {}
         self.unread: set[PartitionId] = set()
         self.outboxes: dict[str, set[str]] = {}  # by topic
-        self._cluster, self._generation = cluster, generation[:8].encode()  # see position_generation
-        self._partition_counts = partition_counts
-        self._confirmed = None if confirmed_lsn is None else b"%016X" % confirmed_lsn
-        self._replaying, self._strict = replaying, strict
+        self._generation = self.generation[:8].encode()  # see position_generation
+        self._confirmed = None if self.confirmed_lsn is None else b"%016X" % self.confirmed_lsn
         self._rows, self._copies = Spill(Expected, _IDENTITY), Spill(Copy, _IDENTITY)
-        self._undelivered = undelivered
-        self._partitioner = PARTITIONERS[cluster.settings.partitioner]
+        self._partitioner = PARTITIONERS[self._cluster.settings.partitioner]
         self._replayed = set[tuple[str, bytes | None, int]]()  # topic, key and partition; only the first few
         self._id_headers: set[str] = set()
         self._suspects = bytearray(_SUSPECT_MASK + 1)  # by key; a collision costs only time
-        self._logged_at = time.monotonic()
+        self._logging = Throttle()
 
     def _progress(self, stage: str, **counts: int) -> None:
         self._undelivered.tend()
-        if time.monotonic() - self._logged_at > LOG_INTERVAL:
-            self._logged_at = time.monotonic()
+        if self._logging.due():
             log.info(stage, **counts)
 
     def expect(self, outbox: str, id_header: str | None, pages: Iterable[list[Expected]]) -> None:
@@ -115,7 +105,7 @@ class Comparison:
         for page in pages:
             self._rows.add(page)
             topics.update([row.topic for row in page if row.flags & CHOSEN])
-            if self._replaying:
+            if self.replaying:
                 self._suspect(row for row in page if row.flags & CHOSEN)
                 if len(self._replayed) <= _FEW_KEYS:
                     self._replayed.update((r.topic, r.key, r.partition) for r in page if r.flags & CHOSEN)
@@ -143,7 +133,7 @@ class Comparison:
         starts, ends = self._offsets(end=False), self._offsets(end=True)
         self.partitions = {place: _Partition(range(starts[place], end)) for place, end in ends.items()}
         wanted = set(self.partitions)
-        if self._replaying and len(self._replayed) <= _FEW_KEYS:
+        if self.replaying and len(self._replayed) <= _FEW_KEYS:
             wanted &= {(key[0], number) for key in self._replayed for number in self._recent_homes(*key)}
         self.unread = self.partitions.keys() - wanted
         self._read(wanted)
@@ -181,7 +171,7 @@ class Comparison:
         if partition.read < _SKEW:
             partition.early_until = messages[: _SKEW - partition.read][-1].offset()
         partition.read += len(messages)
-        if self._replaying:
+        if self.replaying:
             suspects = self._suspects
             messages = [
                 m
@@ -218,7 +208,7 @@ class Comparison:
                 self._edited.add(identity)
         partition.highest = highest
         self._copies.add(copies)
-        if not self._replaying:
+        if not self.replaying:
             self._suspect(unusual)
 
     def histories(self) -> Iterator[KeyHistory]:
@@ -254,7 +244,7 @@ class Comparison:
 
     def _join(self, rows: Iterable[Expected], copies: Run[Copy], waiting: Reasons, truncated: bool) -> None:
         found = {copy.identity: copy for copy in copies}
-        if len(found) < len(copies) and not self._replaying:
+        if len(found) < len(copies) and not self.replaying:
             self._suspect(copy for copy in copies if found[copy.identity] is not copy)
         delivered, unusual = 0, set()
         for row in rows:
@@ -278,7 +268,7 @@ class Comparison:
         for copy in found.values():
             if (copy.position or b"").startswith(self._generation) and copy.identity not in self._edited:
                 self.strays[copy.topic] += 1
-        for each in () if self._replaying else unusual:
+        for each in () if self.replaying else unusual:
             self._suspects[each & _SUSPECT_MASK] = 1
 
     def _note_survivor(self, row: Expected, copy: Copy) -> None:
@@ -339,7 +329,7 @@ class Comparison:
         if not partition.span.start or row.rank > partition.last_removable:
             return False
         lowest = partition.lowest.get(row.outbox)
-        if self._strict:
+        if self.strict:
             return lowest is not None and row.rank < lowest
         return (
             bool(row.flags & UNORDERED)

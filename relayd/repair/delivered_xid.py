@@ -5,6 +5,7 @@ past that LSN, every earlier transaction is delivered. A late write only makes `
 """
 
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from relayd.core.ack_tracker import AckTracker
@@ -18,12 +19,14 @@ from relayd.relay.tasks import Task, Worker, sleep
 INTERVAL = 3.0
 
 
+@dataclass
 class DeliveredXidJob(Job):
-    def __init__(self, state: RelayState, slot_state: SlotState, tracker: AckTracker) -> None:
-        self._state = state
-        self._slot_state = slot_state
-        self._tracker = tracker
-        self._worker = Worker("delivered xid", state.wakeup)
+    _state: RelayState
+    _slot_state: SlotState
+    _tracker: AckTracker
+
+    def __post_init__(self) -> None:
+        self._worker = Worker("delivered xid", self._state.wakeup)
 
     def run(self) -> Task[None]:
         tracker, sample = self._tracker, None

@@ -7,6 +7,7 @@ is sent once more at the end, so that each key's last record is still its newest
 import time
 from collections.abc import Collection, Generator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -42,26 +43,19 @@ _HEADER_BYTES = 32
 _LONGEST_WAIT = 3600.0  # seconds; a request can have many millions of rows
 
 
+@dataclass
 class ResendJob(Job):
-    def __init__(
-        self,
-        state: RelayState,
-        cluster: Cluster,
-        sender: Sender,
-        database: Database,
-        redrive: RedriveJob,
-        open_request: int | None,
-        *,
-        oneshot: bool,
-    ) -> None:
-        self._state = state
-        self._cluster = cluster
-        self._sender = sender
-        self._database = database
-        self._redrive = redrive
-        self._table = TableSender(sender, Traffic.RESEND, state.wakeup)
-        self._open, self._last_done = open_request, 0
-        self._oneshot = oneshot
+    _state: RelayState
+    _cluster: Cluster
+    _sender: Sender
+    _database: Database
+    _redrive: RedriveJob
+    _open: int | None
+    _oneshot: bool
+
+    def __post_init__(self) -> None:
+        self._table = TableSender(self._sender, Traffic.RESEND, self._state.wakeup)
+        self._last_done = 0
         self._finishing = False
 
     @property

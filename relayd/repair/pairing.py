@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -18,10 +19,10 @@ def key_group(entry: Expected | Copy) -> int:
     return entry.identity if entry.key is None else hash((entry.topic, entry.key))
 
 
+@dataclass
 class Pairing:
-    def __init__(self, home: Callable[[Expected | Copy], int], keep: Keep) -> None:
-        """`home` gives the partition that a record would go to today."""
-        self._home, self._keep = home, keep
+    _home: Callable[[Expected | Copy], int]  # the partition that a record would go to today
+    _keep: Keep
 
     def events(self, rows: Run[Expected], copies: Run[Copy]) -> Iterator[KeyEvent]:
         """An event for each row, and for each identity with only records. `copies` is in offset order."""

@@ -11,9 +11,8 @@ from relayd.postgres.connection import Connection
 from relayd.postgres.drift import retention_problems
 from relayd.postgres.schema import SlotState, read_slot_state
 from relayd.relay.library_errors import fault_of
-from relayd.relay.monitor import Monitor, Observation
+from relayd.relay.monitor import Follower, Monitor, Observation
 from relayd.relay.state import RelayState
-from relayd.relay.tasks import Periodic
 from relayd.retention.sweep import Interrupted, Sweep, paused_by
 
 log = structlog.get_logger()
@@ -25,11 +24,9 @@ AFTER_FAILURE = 30.0
 LONGEST_WAIT = 3600.0  # for one statement; a search may read the whole table
 
 
-class Pruner(Periodic):
+class Pruner(Follower):
     def __init__(self, state: RelayState, monitor: Monitor) -> None:
-        super().__init__()
-        self._state = state
-        self._monitor = monitor
+        super().__init__(state, monitor)
         self._due: dict[str, float] = {}
 
     def step(self) -> float:
