@@ -23,6 +23,10 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
+def decoded(value: bytes | None) -> str | None:
+    return None if value is None else value.decode(errors="backslashreplace")
+
+
 def squash(name: str) -> str:
     """Drop what differs between AggregateId, aggregate_id and aggregate-id."""
     return "".join(filter(str.isalnum, name.lower()))

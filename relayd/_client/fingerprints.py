@@ -24,7 +24,7 @@ UUID = re.compile(rb'"?[0-9a-fA-F]{8}-?[0-9a-fA-F]{4}-?[0-9a-fA-F]{4}-?[0-9a-fA-
 _DELIVERY_HEADERS = ("relayd-", "__debezium.", "traceparent", "tracestate")
 # How far the outbox's clock may be ahead of the consumer's. A restore takes longer than this.
 _CLOCK_SKEW_MICROS = 1_000_000
-_ANY_CONTENT = "*"
+ANY_CONTENT = "*"  # that of a receipt which holds only the id
 
 
 class Fingerprint(NamedTuple):
@@ -58,10 +58,6 @@ class Fingerprint(NamedTuple):
         return cls(content, True, int(committed))
 
     @classmethod
-    def of_bare_receipt(cls, received_micros: int) -> "Fingerprint":
-        return cls(_ANY_CONTENT, False, received_micros)
-
-    @classmethod
     def parse(cls, text: str) -> "Fingerprint":
         content, sign, micros = re.split("([=<])", text)
         return cls(content, sign == "=", int(micros))
@@ -74,4 +70,4 @@ class Fingerprint(NamedTuple):
             return self.micros == handled.micros
         if self.is_commit_time and self.micros > handled.micros + _CLOCK_SKEW_MICROS:
             return False
-        return handled.content in (self.content, _ANY_CONTENT)
+        return handled.content in (self.content, ANY_CONTENT)

@@ -18,7 +18,7 @@ from psycopg import sql
 
 from relayd._client.connections import Memo, Statement, Steps
 from relayd._client.errors import InvalidRecord, UsageError
-from relayd._client.fingerprints import UUID, Fingerprint
+from relayd._client.fingerprints import ANY_CONTENT, UUID, Fingerprint
 from relayd._client.marks import SOURCE_WIDTH, TIME_WIDTH, HighWaterMark, Stamp, stamp_of
 from relayd._client.offsets import Partition
 from relayd._client.records import Record
@@ -255,7 +255,7 @@ class Ledger:
             if not earlier and digest in stored:  # It may have been evicted since the INSERT.
                 text, micros = stored[digest]
                 written = [Fingerprint.parse(each) for each in text.removeprefix(name).split()]
-                earlier += written or [Fingerprint.of_bare_receipt(micros)]
+                earlier += written or [Fingerprint(ANY_CONTENT, False, micros)]
             accepted.append(not any(map(fingerprint.repeats, earlier)))
             if accepted[-1]:
                 earlier.append(fingerprint)

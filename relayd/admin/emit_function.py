@@ -82,8 +82,8 @@ def for_table(slot: str, schema: str, table: str, columns: Mapping[str, int]) ->
     return _function(slot, schema, f"{table}_emit", _PAYLOAD_TYPES[columns["payload"]], write)
 
 
-def for_messages(slot: str, prefix: str, schema: str = "public") -> dict[str, str]:
-    """The definitions of SCHEMA.PREFIX_emit_message, for JSON, and SCHEMA.PREFIX_emit_bytes."""
+def for_messages(slot: str, prefix: str) -> dict[str, str]:
+    """The definitions of public.PREFIX_emit_message, for JSON, and public.PREFIX_emit_bytes."""
 
     def write(payload_member: str) -> str:
         return f"""PERFORM pg_logical_emit_message(true, {sql.quote(prefix).strip()}, jsonb_build_object(
@@ -95,8 +95,8 @@ def for_messages(slot: str, prefix: str, schema: str = "public") -> dict[str, st
         " translate(encode(payload, 'base64'), chr(10), '')"
     )
     return {
-        **_function(slot, schema, f"{prefix}_emit_message", "jsonb", write("'payload', payload::text")),
-        **_function(slot, schema, f"{prefix}_emit_bytes", "bytea", write(as_base64)),
+        **_function(slot, "public", f"{prefix}_emit_message", "jsonb", write("'payload', payload::text")),
+        **_function(slot, "public", f"{prefix}_emit_bytes", "bytea", write(as_base64)),
     }
 
 

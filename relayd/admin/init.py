@@ -44,7 +44,7 @@ def propose_config(settings: Settings, table_name: str | None) -> str:
             raise ConfigError(f"--table: database {conn.info.dbname} has no table {table_name}. {advice}")
         recorded = _recorded_name(conn, settings.postgres.slot, table)
         has_rows = not recorded and _has_rows(conn, table)
-    names = [column.name for column in table.columns]
+    names = list(table.types)
     if why := why_unservable(names):
         raise CommandError(f"relayd cannot relay {table.name}: {why}.")
     recipe = recipe_for(names)
@@ -102,7 +102,7 @@ def _opening(name: str) -> str:
 
 def _from_guesses(table: Table) -> str:
     if column_for("value", table.columns) is None:
-        names = ", ".join(column.name for column in table.columns)
+        names = ", ".join(table.types)
         raise CommandError(
             f"None of the columns of {table.name} looks like a payload: {names}. Write its config by hand, "
             "starting from config/relayd.yaml."

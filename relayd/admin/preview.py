@@ -17,6 +17,7 @@ from relayd.errors import CommandError, ConfigError, Fault, Reason
 from relayd.kafka.admin import LARGEST_REQUEST, Cluster, TopicStatus, for_delivery, missing_among
 from relayd.kafka.producer import PARTITIONERS
 from relayd.mapping.record import Record, Unroutable
+from relayd.mapping.row import MESSAGE_COLUMNS
 from relayd.postgres.catalog import Table, read_table
 from relayd.postgres.connection import Connection, connect
 from relayd.postgres.partition_counts import Count, in_use, read_counts
@@ -75,7 +76,7 @@ class Preview:
         if not objects:
             raise ConfigError(f"{path}: has no rows.")
         if self.settings.outboxes[name].messages:
-            self._add(name, preview_rows.as_messages(objects))
+            self._add(name, Rows(MESSAGE_COLUMNS, [(content,) for content in objects]))
         elif rows := self._as_stored(name, objects, path):
             self._add(name, rows, check=True)
         else:

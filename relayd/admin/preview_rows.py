@@ -1,6 +1,5 @@
 """The rows that `preview` shows: read from the outbox, or made from a JSON file."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,10 +11,11 @@ from relayd.errors import ConfigError
 from relayd.mapping import type_oids
 from relayd.mapping.functions import NOT_JSON, Members, member_json, member_text
 from relayd.mapping.record import Unroutable
-from relayd.mapping.row import MESSAGE_COLUMNS, Column, Row, TableSchema
+from relayd.mapping.row import Column, Row, TableSchema
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection, describe
 from relayd.postgres.rows import Ordered, literal, pages, quoted
+from relayd.settings.yaml_file import read_bytes
 from relayd.text import suggestion
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -28,13 +28,7 @@ class Rows(NamedTuple):
 
 def read_objects(path: Path) -> list[bytes]:
     """One JSON object, an array of them, or one on each line. `-` is standard input."""
-    try:
-        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise ConfigError(f"{path}: is larger than {MAX_FILE_BYTES // 2**20} MiB; preview a sample of it")
+    data = read_bytes(path, MAX_FILE_BYTES, "; preview a sample of it", stdin=str(path) == "-")
     try:
         values = msgspec.json.Decoder(msgspec.Raw).decode_lines(data.decode("utf-8-sig"))
         if len(values) == 1 and bytes(values[0]).startswith(b"["):
@@ -51,10 +45,6 @@ def read_objects(path: Path) -> list[bytes]:
 
 def _members(row: bytes) -> Members:
     return msgspec.json.decode(row, type=Members)
-
-
-def as_messages(objects: Sequence[bytes]) -> Rows:
-    return Rows(MESSAGE_COLUMNS, [(content,) for content in objects])
 
 
 def as_written(objects: Sequence[bytes], path: Path) -> Rows:
@@ -90,7 +80,7 @@ def _type_of(starts: set[bytes]) -> int:
 
 def as_stored(conn: Connection, table: Table, objects: Sequence[bytes], path: Path) -> Rows:
     """Postgres converts each member to its column's type, so the bytes are those of an inserted row."""
-    known = [column.name for column in table.columns] + table.generated
+    known = [*table.types, *table.generated]
     names = dict.fromkeys(name for row in objects for name in _members(row))
     if unknown := [name for name in names if name not in known]:
         raise ConfigError(
@@ -110,7 +100,7 @@ def from_table(conn: Connection, ordered: Ordered, where: str | None, limit: int
 
 
 def _select(conn: Connection, table: Table, source: str, origin: str) -> Rows:
-    query = f"SELECT {', '.join(quoted(column.name) for column in table.columns)} FROM {source}"
+    query = f"SELECT {', '.join(map(quoted, table.types))} FROM {source}"
     conn.read_only = True
     try:
         with conn.transaction():  # `pages` runs a single statement, so --where cannot end this transaction

@@ -50,9 +50,7 @@ def emit_functions(settings: Settings, *, create_table: bool) -> dict[str, str]:
                     continue
                 query = "SELECT current_schema()::text || parse_ident(%s)"
                 *_, schema, table_name = conn.scalar(query, [table.name if table else outbox.table])
-                types = (
-                    {c.name: c.type_oid for c in table.columns} if table else emit_function.DEFAULT_COLUMNS
-                )
+                types = table.types if table else emit_function.DEFAULT_COLUMNS
                 functions |= emit_function.for_table(slot, schema or "public", table_name, types)
             except ConfigError as error:
                 problems.append(f"outboxes.{name}: {error}")
@@ -111,7 +109,7 @@ def set_up(settings: Settings, *, create_table: bool, adopt: bool, forget: Colle
     slot = settings.postgres.slot
 
     def nothing_to_do(slot_state: SlotState) -> bool:
-        return not forget and {outbox.name for outbox in slot_state.outboxes} == settings.outboxes.keys()
+        return not forget and slot_state.outbox_names == settings.outboxes.keys()
 
     with connect(settings.postgres) as conn:
         slot_state, catalog = read_slot_state(conn, slot), read_catalog(conn, settings)

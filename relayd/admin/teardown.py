@@ -86,9 +86,7 @@ class Teardown:
         elif not self._own_slot():
             losses.append("The slot is another database's, so this one's events were not relayed.")
         elif (
-            slot_state.resend
-            or any(outbox.backfill for outbox in slot_state.outboxes)
-            or slot_peek.has_events(self._conn, self._slot_state)
+            slot_state.resend or slot_state.backfilling or slot_peek.has_events(self._conn, self._slot_state)
         ):
             losses.append(
                 "Some events are not yet delivered. Stop the writers, and run a relay until it catches up."

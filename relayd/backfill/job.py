@@ -33,7 +33,7 @@ class BackfillJob(Job):
 
     def __post_init__(self) -> None:
         self._table = TableSender(self._sender, Traffic.BACKFILL, self._state.wakeup)
-        self._waiting = [outbox for outbox in self._slot_state.outboxes if outbox.backfill]
+        self._waiting = self._slot_state.backfilling
         self._planned: tuple[Routes, Source] | None = None
 
     @property

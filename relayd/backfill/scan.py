@@ -25,7 +25,7 @@ from relayd.settings.model import Settings
 
 def start_streams(conn: Connection, slot_state: SlotState, lsn: int) -> SlotState:
     """The stream sends commits from `lsn` on, and the backfill sends earlier ones."""
-    if not any(outbox.backfill for outbox in slot_state.outboxes):
+    if not slot_state.backfilling:
         return slot_state
     query = "UPDATE relayd.outboxes SET start_lsn = %s WHERE slot = %s AND backfill AND start_lsn = '0/0'"
     conn.execute(query, [format_lsn(lsn), slot_state.slot])

@@ -4,12 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal, NamedTuple, TypeAlias
 
-import psycopg
-from confluent_kafka import KafkaException
-
 from relayd.errors import ConfigError, Fault, NeedsOperator
-from relayd.kafka import clients
-from relayd.postgres import connection
+from relayd.relay.library_errors import SERVER_ERRORS, fault_of
 
 # An error stops the relay, or events. A warning is a risk that relayd will run with.
 Level: TypeAlias = Literal["ok", "warning", "error"]
@@ -40,20 +36,15 @@ class Findings(list[Finding]):
     def failed(self) -> bool:
         return any(finding.level == "error" for finding in self)
 
-    def add_fault(self, fault: ConfigError | Fault) -> None:
-        if isinstance(fault, ConfigError):
-            self.extend(Finding("error", "config", "config", problem) for problem in fault.problems)
-        else:
-            self.fail(fault.reason if isinstance(fault, NeedsOperator) else "connection", str(fault))
+    def add_fault(self, fault: Fault) -> None:
+        self.fail(fault.reason if isinstance(fault, NeedsOperator) else "connection", str(fault))
 
     @contextmanager
     def noting_faults(self) -> Iterator[None]:
         """A fault ends the block and becomes a finding, so that the other checks still run."""
         try:
             yield
-        except (ConfigError, Fault) as fault:
-            self.add_fault(fault)
-        except psycopg.Error as error:
-            self.add_fault(connection.classify(error))
-        except KafkaException as error:
-            self.add_fault(clients.classify(error.args[0]))
+        except ConfigError as error:
+            self.extend(Finding("error", "config", "config", problem) for problem in error.problems)
+        except SERVER_ERRORS as error:
+            self.add_fault(fault_of(error))

@@ -10,6 +10,7 @@ import typer
 from relayd.cli.options import AsJson, Config, DryRun, Yes, load
 from relayd.cli.terminal import complain, confirm, print_json, print_table, say
 from relayd.errors import CommandError, ConfigError
+from relayd.text import decoded
 
 if TYPE_CHECKING:
     from relayd.deadletters.queries import Entry, Selection
@@ -48,12 +49,8 @@ def _select(ids: list[str] | None, key: str | None, topic: str | None, cause: st
     return Selection(ids or (), key, topic, cause)
 
 
-def _text(value: bytes | None) -> str | None:
-    return None if value is None else value.decode(errors="backslashreplace")
-
-
 def _as_dict(entry: "Entry") -> dict[str, Any]:
-    return entry._asdict() | {"key": _text(entry.key), "topic": entry.topic or None}
+    return entry._asdict() | {"key": decoded(entry.key), "topic": entry.topic or None}
 
 
 def _print_entries(conn: "Connection", slot: str, selection: "Selection", limit: int, as_json: bool) -> None:
@@ -111,7 +108,7 @@ def show(
         shown = []
         for entry in list(queries.entries(conn, slot, _select(ids, key, topic, cause), limit or None)):
             columns, fields = queries.row_of(conn, slot, entry.number)
-            row = {column.name: _text(value) for column, value in zip(columns, fields, strict=True)}
+            row = {column.name: decoded(value) for column, value in zip(columns, fields, strict=True)}
             shown.append(_as_dict(entry) | {"row": row})
         audit = queries.history(conn, slot, [*(ids or ()), *(f"#{e['number']}" for e in shown)])
     if not shown and not audit:

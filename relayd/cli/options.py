@@ -12,6 +12,8 @@ Config = Annotated[
     Path | None,
     typer.Option("--config", "-c", envvar="RELAYD_CONFIG", metavar="FILE", help="The YAML config file."),
 ]
+Outbox = Annotated[str | None, typer.Option(metavar="NAME", help="Only this outbox.")]
+Where = Annotated[str | None, typer.Option(metavar="SQL", help="Only rows that meet this condition.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and do nothing.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]

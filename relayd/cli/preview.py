@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from relayd.cli.options import AsJson, Config, load
+from relayd.cli.options import AsJson, Config, Outbox, Where, load
 from relayd.cli.terminal import complain, print_json, printable, say
 from relayd.errors import ConfigError
 
@@ -20,16 +20,14 @@ _SHOWN_BYTES = 2000
 
 def preview(
     config: Config = None,
-    outbox: Annotated[str | None, typer.Option(metavar="NAME", help="Only this outbox.")] = None,
+    outbox: Outbox = None,
     file: Annotated[
         Path | None,
         typer.Option(
             "--file", "-f", metavar="FILE", help="Take rows from this JSON file (- for stdin), not the table."
         ),
     ] = None,
-    where: Annotated[
-        str | None, typer.Option(metavar="SQL", help="Only rows that meet this condition.")
-    ] = None,
+    where: Where = None,
     limit: Annotated[
         int | None,
         typer.Option(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from relayd.cli.options import AsJson, Config, DryRun, Yes, load
+from relayd.cli.options import AsJson, Config, DryRun, Outbox, Where, Yes, load
 from relayd.cli.terminal import complain, confirm, print_json, print_table, say
 from relayd.errors import ConfigError
 from relayd.text import format_count
@@ -19,14 +19,12 @@ if TYPE_CHECKING:
 _TIME = "an ISO time (UTC unless it says otherwise), or a span before now such as 2h"
 
 Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="Only the events with these ids.")]
-Outbox = Annotated[str | None, typer.Option(metavar="NAME", help="Only this outbox.")]
 Keys = Annotated[
     list[str] | None, typer.Option("--key", metavar="KEY", help="Only events with this key. May be repeated.")
 ]
 Columns = Annotated[
     list[str] | None, typer.Option("--column", metavar="NAME=VALUE", help="Only such rows. May be repeated.")
 ]
-Where = Annotated[str | None, typer.Option(metavar="SQL", help="Only rows that meet this condition.")]
 Since = Annotated[str | None, typer.Option(metavar="TIME", help=f"Only rows from then on: {_TIME}.")]
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="Only rows before then.")]
 TimeColumn = Annotated[
@@ -227,7 +225,15 @@ def _finish(settings: "Settings", report: "Report", as_json: bool, dry_run: bool
     """Wait for the request to finish, if there is one, and print the outcome."""
     from relayd.repair.verify import OBSTACLES
 
-    request = _see_through(settings, report.request) if report.request else None
+    request = None
+    if report.request:
+        from relayd.daemon.oneshot import KEPT, see_through
+
+        try:
+            request = see_through(settings, report.request)
+        except KeyboardInterrupt:
+            complain(KEPT)
+            raise
     if as_json:
         extra: dict[str, Any] = {
             "counts": {verdict: report.counts[verdict] for verdict in _VERDICTS},
@@ -254,13 +260,3 @@ def _finish(settings: "Settings", report: "Report", as_json: bool, dry_run: bool
         complain(f"Nothing was sent: {request.refusal}." if request.refusal else given_up)
         raise typer.Exit(1)
     return request
-
-
-def _see_through(settings: "Settings", number: int) -> "Request":
-    from relayd.daemon.oneshot import KEPT, see_through
-
-    try:
-        return see_through(settings, number)
-    except KeyboardInterrupt:
-        complain(KEPT)
-        raise

@@ -176,9 +176,7 @@ class Supervisor:
         observation, state = self._monitor.next(now=False), self._state
         slot_state = observation.slot_state
         # A config that lacks an outbox has no routes for its dead letters.
-        routable = (
-            slot_state and {each.name for each in slot_state.outboxes} <= state.settings.outboxes.keys()
-        )
+        routable = slot_state and slot_state.outbox_names <= state.settings.outboxes.keys()
         free = observation.catalog.server.leader_pid is None
         if (
             routable

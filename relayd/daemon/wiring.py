@@ -21,7 +21,7 @@ from relayd.postgres.connection import Connection
 from relayd.postgres.drift import require_no_drift
 from relayd.postgres.partition_counts import read_counts
 from relayd.postgres.replication import Stream
-from relayd.postgres.schema import SlotState, require_set_up
+from relayd.postgres.schema import require_set_up
 from relayd.postgres.slot_lock import SlotLock
 from relayd.relay.committer import Committer, TransactionalCommitter
 from relayd.relay.database import Database
@@ -98,8 +98,18 @@ def run_session(
                 conn, slot_state, max(confirmed_lsn, resume.lsn, resume.commit_lsn + 1)
             )
             generation = position_generation(slot_state.generation, slot_state.route_changes)
+            tables = {
+                oid: Origin(outbox.name, parse_lsn(outbox.start_lsn))
+                for oid, outbox in slot_state.outboxes_by_oid.items()
+            }
             reader = StreamReader(
-                dispatcher, *_sources(slot_state), generation, identity.history, resume, confirmed_lsn
+                dispatcher,
+                tables,
+                slot_state.outboxes_by_prefix,
+                generation,
+                identity.history,
+                resume,
+                confirmed_lsn,
             )
             consumer = WalConsumer(Stream(slot_lock), reader, tracker, sender, monitor, state.silence_limit)
             if confirmed_position(conn, slot) != confirmed_lsn:
@@ -119,15 +129,3 @@ def run_session(
         Session(
             state, monitor, leader, producer, tracker, committer, sender, jobs, consumer, restart, oneshot
         ).run()
-
-
-def _sources(slot_state: SlotState) -> tuple[dict[int, Origin], dict[bytes, str]]:
-    tables = {
-        oid: Origin(outbox.name, parse_lsn(outbox.start_lsn))
-        for outbox in slot_state.outboxes
-        if outbox.table_oid
-        for oid in (outbox.table_oid, *outbox.partitions)
-    }
-    return tables, {
-        outbox.source.encode(): outbox.name for outbox in slot_state.outboxes if not outbox.table_oid
-    }

@@ -7,7 +7,7 @@ match, a value that a lookup lacks. Equal expressions compare equal wherever the
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import UTC, tzinfo
+from datetime import tzinfo
 from typing import Literal, TypeAlias
 
 Decoding: TypeAlias = Literal["base64", "properties", "epoch_seconds", "epoch_microseconds"]
@@ -127,10 +127,10 @@ class Shape:
 
     key: Expression | None
     value: Expression
-    headers: tuple[Header, ...] = ()
-    allow_null_key: bool = False
-    partition: Expression | None = None
-    schema: SchemaCheck | None = None
+    headers: tuple[Header, ...]
+    allow_null_key: bool
+    partition: Expression | None
+    schema: SchemaCheck | None
 
 
 @dataclass(frozen=True)
@@ -138,8 +138,8 @@ class Route(Node):
     conditions: tuple[Condition, ...]
     topics: tuple[Expression, ...]
     shape: Shape
-    drop: bool = False
-    refusal: str | None = None
+    drop: bool
+    refusal: str | None
 
 
 @dataclass(frozen=True)
@@ -148,14 +148,14 @@ class Mapping(Node):
     id_header: str | None
     key: Expression | None
     routes: tuple[Route, ...]
-    headers_from: Expression | None = None
-    exclude_headers: tuple[str, ...] = ()  # names; one that ends in * is a prefix
-    null_value: Literal["tombstone", "empty", "dead_letter"] = "tombstone"
-    timestamp: Expression | None = None
-    due: Expression | None = None
-    zone: tzinfo = UTC
-    renamed_columns: tuple[tuple[str, str], ...] = ()  # the old name, then the new
-    new_rows: tuple[Condition, ...] = ()  # an insert in the log that fails one is a row moved by an UPDATE
+    headers_from: Expression | None
+    exclude_headers: tuple[str, ...]  # names; one that ends in * is a prefix
+    null_value: Literal["tombstone", "empty", "dead_letter"]
+    timestamp: Expression | None
+    due: Expression | None
+    zone: tzinfo
+    renamed_columns: tuple[tuple[str, str], ...]  # the old name, then the new
+    new_rows: tuple[Condition, ...]  # an insert in the log that fails one is a row moved by an UPDATE
 
 
 def unconverted(expression: Expression) -> Expression:

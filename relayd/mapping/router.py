@@ -52,10 +52,6 @@ class Router:
     reserved_topics: frozenset[str]
     now: Callable[[], float]
 
-    def check(self, columns: TableSchema) -> list[str]:
-        """What is wrong with the mapping, given this table."""
-        return self.plan(columns).problems
-
     def plan(self, columns: TableSchema) -> "Plan":
         """Never raises: rows that need a column which the table lacks are unroutable."""
         return Plan(self, renamed(columns, self.mapping.renamed_columns))

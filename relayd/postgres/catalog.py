@@ -60,6 +60,11 @@ class Table(NamedTuple):
     partitioned_by: list[str]  # columns of range and list partition keys at any level, bar identity columns
     horizon: int = 0  # earlier transactions had ended before `leaves` was read
 
+    @property
+    def types(self) -> dict[str, int]:
+        """The type of each of `columns`, by name."""
+        return {column.name: column.type_oid for column in self.columns}
+
 
 class Server(NamedTuple):
     flushed_lsn: int

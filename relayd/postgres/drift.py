@@ -207,7 +207,7 @@ def _outbox_gaps(
 
 def match_outboxes(settings: Settings, slot_state: SlotState, catalog: Catalog) -> dict[str, str]:
     """Maps each outbox in the slot state to its name in the config, following renames."""
-    known = {outbox.name for outbox in slot_state.outboxes}
+    known = slot_state.outbox_names
     by_source = {
         (table.oid if (table := catalog.tables.get(name)) else outbox.messages): name
         for name, outbox in settings.outboxes.items()
@@ -273,7 +273,7 @@ def require_mappable(settings: Settings, catalog: Catalog) -> None:
             continue
         if (other := seen.setdefault(table.oid, name)) != name:
             problems.append(f"outboxes.{name}.table: {table.name} is outbox {other} too. Join their routes.")
-        for problem in routers[name].check(table.columns):
+        for problem in routers[name].plan(table.columns).problems:
             generated = any(re.search(rf"\b{re.escape(column)}\b", problem) for column in table.generated)
             problems.append(problem + " The stream does not carry generated columns." * generated)
         problems += retention_problems(settings, name, table)

@@ -63,7 +63,7 @@ def provision(conn: Connection, slot_lock: SlotLock, settings: Settings, *, adop
             update_slot(conn, slot, **publication_identity(catalog))
         slot_state = read_slot_state(conn, slot)
 
-    joined = {outbox.name for outbox in slot_state.outboxes} if slot_state else set()
+    joined = slot_state.outbox_names if slot_state else set()
     if joining := [name for name in settings.outboxes if name not in joined]:
         _join(conn, slot_lock, settings, slot_state, joining, made_publication)
         slot_state, catalog = read_slot_state(conn, slot), read_catalog(conn, settings)

@@ -91,7 +91,7 @@ def condition(conn: Connection, table: Table, text: str, origin: str) -> str:
 
 
 def require_column(table: Table, name: str, origin: str) -> str:
-    known = [column.name for column in table.columns] + table.generated
+    known = [*table.types, *table.generated]
     if name not in known:
         raise ConfigError(f"{origin}: {table.name} has no column {name!r}; {suggestion(name, known)}")
     return quoted(name)
@@ -122,7 +122,7 @@ class Ordered(NamedTuple):
     def select(self, *extras: str, join: str = "", where: Sequence[str] = ()) -> str:
         """The stream's columns and then `extras`. Rows that tie keep their physical order."""
         name = self.table.name
-        columns = [*(quoted(column.name) for column in self.table.columns), *extras]
+        columns = [*map(quoted, self.table.types), *extras]
         query = f"SELECT {', '.join(columns)} FROM {name} {join} WHERE {' AND '.join(where) or 'true'}"
         return f"{query} ORDER BY {name}.{self.column}, {name}.ctid" if self.column else query
 
@@ -130,7 +130,7 @@ class Ordered(NamedTuple):
 def identity_columns(conn: Connection, table: Table, outbox: OutboxSettings) -> list[str]:
     """What tells one row from another: the primary key or a unique index, or else the whole row."""
     return unique_columns(conn, table, outbox) or [
-        column.name for column in table.columns if column.name not in _updated(outbox)
+        name for name in table.types if name not in _updated(outbox)
     ]
 
 
@@ -140,7 +140,7 @@ def _updated(outbox: OutboxSettings) -> Collection[str]:
 
 def unique_columns(conn: Connection, table: Table, outbox: OutboxSettings) -> list[str]:
     """Those of the primary key or a unique index, without the columns of `new_rows`, which are updated."""
-    carried = {column.name for column in table.columns}
+    carried = set(table.types)
     for (names,) in conn.execute(
         """SELECT array_agg(attname::text ORDER BY attnum) FROM pg_index
            JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)

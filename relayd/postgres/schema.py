@@ -82,6 +82,24 @@ class SlotState(msgspec.Struct, frozen=True, kw_only=True):
         return self.cursor_epoch > 0 or self.delivery == "exactly_once"
 
     @property
+    def outbox_names(self) -> set[str]:
+        return {outbox.name for outbox in self.outboxes}
+
+    @property
+    def backfilling(self) -> list[OutboxState]:
+        return [outbox for outbox in self.outboxes if outbox.backfill]
+
+    @property
+    def outboxes_by_oid(self) -> dict[int, OutboxState]:
+        """By each table and partition that their rows can come from."""
+        return {oid: o for o in self.outboxes if o.table_oid for oid in (o.table_oid, *o.partitions)}
+
+    @property
+    def outboxes_by_prefix(self) -> dict[bytes, str]:
+        """The names of those that are of logical messages."""
+        return {outbox.source.encode(): outbox.name for outbox in self.outboxes if not outbox.table_oid}
+
+    @property
     def open_gap(self) -> NeedsOperator | None:
         """The column holds a kind, a colon and a message."""
         kind, _, message = (self.gap or "").partition(": ")

@@ -45,7 +45,7 @@ class Skipped(NamedTuple):
 
 def skipped_rows(conn: Connection, slot: str, outbox: OutboxState, table: Table) -> Skipped:
     """Call inside the transaction that reads the table."""
-    if not outbox.skipped_by or not {column.name for column in table.columns} >= set(outbox.skipped_by):
+    if not outbox.skipped_by or not set(table.types) >= set(outbox.skipped_by):
         return Skipped()
     conn.execute("SET LOCAL enable_nestloop = off")  # the planner takes each array to have ten elements
     digests = f"""SELECT DISTINCT unnest(digests) AS relayd_digest FROM relayd.skipped

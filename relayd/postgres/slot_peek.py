@@ -10,7 +10,7 @@ from relayd.mapping.row import Row, TableSchema, renamed
 from relayd.postgres.catalog import Table
 from relayd.postgres.connection import Connection
 from relayd.postgres.rows import connect_for_reading, literal, pages
-from relayd.postgres.schema import OutboxState, SlotState
+from relayd.postgres.schema import SlotState
 from relayd.settings.model import Settings
 from relayd.settings.outboxes import OutboxSettings
 
@@ -31,14 +31,10 @@ def _changes(slot: str, publication: str, *, until_lsn: int | None = None, limit
         'proto_version', '1', 'publication_names', quote_ident({literal(publication)}), 'messages', '{bool(limit)}')"""
 
 
-def _outboxes_by_oid(slot_state: SlotState) -> dict[int, OutboxState]:
-    return {oid: o for o in slot_state.outboxes if o.table_oid for oid in (o.table_oid, *o.partitions)}
-
-
 def has_events(conn: Connection, slot_state: SlotState) -> bool:
     """Whether the slot has an event of any outbox. This reads the slot itself, so no relay may be streaming."""
-    inserts = [b"I" + oid.to_bytes(4) for oid in _outboxes_by_oid(slot_state)]
-    prefixes = [outbox.source.encode() + b"\0" for outbox in slot_state.outboxes if not outbox.table_oid]
+    inserts = [b"I" + oid.to_bytes(4) for oid in slot_state.outboxes_by_oid]
+    prefixes = [prefix + b"\0" for prefix in slot_state.outboxes_by_prefix]
     limit = 100  # small at first, since Postgres builds the whole result before it returns any
     while True:
         changes = _changes(slot_state.slot, slot_state.publication, limit=limit).replace("%", "%%")
@@ -92,7 +88,7 @@ def _peek(
     tables: Mapping[str, Table],
     until_lsn: int,
 ) -> Generator[tuple[str, Row], None, None]:
-    outboxes = {oid: outbox for oid, outbox in _outboxes_by_oid(slot_state).items() if outbox.name in tables}
+    outboxes = {oid: outbox for oid, outbox in slot_state.outboxes_by_oid.items() if outbox.name in tables}
     query = f"SELECT data FROM {_changes(copy, slot_state.publication, until_lsn=until_lsn)}"
     readers, commit_lsn = {}, 0
     for page in pages(conn, query, binary=True):

@@ -24,6 +24,7 @@ from relayd.repair.requests import Item
 from relayd.repair.row_filter import RowFilter
 from relayd.repair.undelivered import Undelivered
 from relayd.settings.model import Settings
+from relayd.text import decoded
 
 _PAGE = 20_000
 
@@ -36,10 +37,6 @@ class Discrepancy(NamedTuple):
     key: str | None
     partition: int | None = None
     offset: int | None = None
-
-
-def _text(value: bytes | None) -> str | None:
-    return None if value is None else value.decode(errors="backslashreplace")
 
 
 class Discrepancies:
@@ -58,7 +55,7 @@ class Discrepancies:
         kept = self._kept.setdefault(verdict, [])
         where = event.last if event and event.last else ()
         found = Discrepancy(
-            verdict, row.outbox, _text(row.event_id), row.topic or None, _text(row.key), *where
+            verdict, row.outbox, decoded(row.event_id), row.topic or None, decoded(row.key), *where
         )
         kept.append((row.rank, found))
         if self._limit is not None and len(kept) > 2 * self._limit + 1000:

@@ -80,8 +80,7 @@ class RowFilter:
     def _period(self, conn: Connection, outbox: OutboxSettings, table: Table) -> str:
         name = self.time_column or (outbox.retention.column if outbox.retention else "created_at")
         column = require_column(table, name, "--time-column")
-        types = {each.name: each.type_oid for each in table.columns}
-        if types.get(name) == type_oids.TIMESTAMP:
+        if table.types.get(name) == type_oids.TIMESTAMP:
             column = f"({column} AT TIME ZONE {literal(outbox.time_zone)})"
         bounds = [f"{column} {op} {literal(at)}" for op, at in ((">=", self.since), ("<", self.until)) if at]
         return condition(conn, table, " AND ".join(bounds), "--time-column")

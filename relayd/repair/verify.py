@@ -66,11 +66,11 @@ def _look(settings: Settings, row_filter: RowFilter, *, sending: bool) -> Iterat
         drift.require_mappable(settings, catalog)
         if slot_state.resend:
             raise requests.busy(slot)
-        if backfilling := [outbox.name for outbox in slot_state.outboxes if outbox.backfill]:
+        if backfilling := slot_state.backfilling:
             raise CommandError(
-                f"Outbox {backfilling[0]} has not finished its backfill. Let `relayd run` do that first."
+                f"Outbox {backfilling[0].name} has not finished its backfill. Let `relayd run` do that first."
             )
-        if unjoined := settings.outboxes.keys() - {outbox.name for outbox in slot_state.outboxes}:
+        if unjoined := settings.outboxes.keys() - slot_state.outbox_names:
             raise NeedsOperator(
                 Reason.NOT_SET_UP,
                 f"No relay has run with an outbox called {min(unjoined)} yet. Use the relay's config.",
@@ -117,9 +117,12 @@ def _check_routes(reconciliation: Reconciliation, report: Report, *, sending: bo
             report.notes.append(f"{found}; events that the two would send differently are not checked.")
 
 
-def _count_rows(reconciliation: Reconciliation, report: Report) -> None:
-    report.rows = sum(each.rows for each in reconciliation.expectations.values())
-    report.counts["dropped"] = sum(each.dropped for each in reconciliation.expectations.values())
+def _sum_up(look: _Look, row_filter: RowFilter, obstacles: Discrepancies) -> None:
+    row_filter.require_ids_found()
+    report, expectations = look.report, look.reconciliation.expectations.values()
+    report.rows = sum(each.rows for each in expectations)
+    report.counts["dropped"] = sum(each.dropped for each in expectations)
+    report.obstacles, report.obstructed_keys = obstacles.listed(), obstacles.counts.total()
 
 
 def _is_damaged(event: KeyEvent) -> bool:
@@ -149,12 +152,10 @@ def verify(settings: Settings, row_filter: RowFilter, limit: int | None, repair:
                     findings.add(key_order.REPEATED, row, event)
             if repair and (events := history.onwards_from(_is_damaged, key_order.is_due)):
                 _plan_key(reconciliation, events, obstacles)
-        row_filter.require_ids_found()
-        _count_rows(reconciliation, report)
+        _sum_up(look, row_filter, obstacles)
         report.counts += comparison.counts
         report.counts[key_order.REPEATED] = findings.counts[key_order.REPEATED]
-        report.findings, report.obstacles = findings.listed(), obstacles.listed()
-        report.obstructed_keys = obstacles.counts.total()
+        report.findings = findings.listed()
         if repair:
             look.submit("repair", repair)
     return report
@@ -165,13 +166,12 @@ def replay(settings: Settings, row_filter: RowFilter, to_topic: str | None, agre
     if to_topic is not None and (fault := topic_fault(to_topic, reserved)):
         raise ConfigError(f"--to-topic: {to_topic!r} {fault}.")
     with _look(settings, row_filter, sending=True) as look:
+        report, obstacles = look.report, Discrepancies(20)
         if to_topic is None:
-            _plan_on_own_topics(look, row_filter)
+            _plan_on_own_topics(look, row_filter, obstacles)
         else:
-            _plan_elsewhere(look, row_filter, to_topic)
-        report = look.report
-        _count_rows(look.reconciliation, report)
-        row_filter.require_ids_found()
+            _plan_elsewhere(look.reconciliation, row_filter, to_topic, obstacles)
+        _sum_up(look, row_filter, obstacles)
         if not report.rows:
             raise CommandError("No row matches. Nothing was sent.")
         if not report.obstructed_keys:
@@ -191,23 +191,24 @@ def _is_at_home(history: KeyHistory) -> bool:
     return all(event.sent and event.sent[0] == history.around.home for event in _to_replay(history))
 
 
-def _plan_on_own_topics(look: _Look, row_filter: RowFilter) -> None:
-    reconciliation, report, obstacles = look.reconciliation, look.report, Discrepancies(20)
+def _plan_on_own_topics(look: _Look, row_filter: RowFilter, obstacles: Discrepancies) -> None:
+    reconciliation = look.reconciliation
     comparison = reconciliation.compare(row_filter, "keys", slot=look.slot)
     if comparison.unread and not all(map(_is_at_home, comparison.histories())):
         comparison.read_the_rest()
     for history in comparison.histories():
-        report.counts.update(
+        look.report.counts.update(
             e.verdict for e, _ in chosen_events(history) if e.verdict in (*key_order.WAITING, "discarded")
         )
         if events := _to_replay(history):
             _plan_key(reconciliation, events, obstacles)
-    report.obstacles, report.obstructed_keys = obstacles.listed(), obstacles.counts.total()
 
 
-def _plan_elsewhere(look: _Look, row_filter: RowFilter, topic: str) -> None:
-    rank, obstacles = 0, Discrepancies(20)
-    for expectation in look.reconciliation.expectations.values():
+def _plan_elsewhere(
+    reconciliation: Reconciliation, row_filter: RowFilter, topic: str, obstacles: Discrepancies
+) -> None:
+    rank = 0
+    for expectation in reconciliation.expectations.values():
         for page in expectation.read(row_filter, "chosen", rank):
             rows = [row for row in page if row.flags & key_order.CHOSEN]
             if any(row.topic == topic for row in rows):
@@ -216,6 +217,5 @@ def _plan_elsewhere(look: _Look, row_filter: RowFilter, topic: str) -> None:
                 if not row.topic or row.flags & key_order.BARRED:
                     obstacles.add("unroutable", row)
             once = {row.rank: Item(row.outbox, row.place, row.rank, topic, row.key, False) for row in rows}
-            look.reconciliation.plan_items(once.values())
+            reconciliation.plan_items(once.values())
         rank = expectation.last_rank
-    look.report.obstacles, look.report.obstructed_keys = obstacles.listed(), obstacles.counts.total()

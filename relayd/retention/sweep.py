@@ -74,7 +74,7 @@ def paused_by(slot_state: SlotState) -> str | None:
         return "a gap is open"
     if slot_state.resend:
         return "a replay, repair or recovery is being sent"
-    return "a backfill is pending" if any(outbox.backfill for outbox in slot_state.outboxes) else None
+    return "a backfill is pending" if slot_state.backfilling else None
 
 
 class Sweep:
@@ -97,8 +97,7 @@ class Sweep:
         self._conn, self._postgres, self._table = conn, settings.postgres, table
         self._metrics, self._allowed, self._confirmed_lsn = metrics, allowed, confirmed_lsn
         self._column = outbox.retention.column
-        type_oid = next(column.type_oid for column in table.columns if column.name == self._column)
-        self._type, cutoff = _CUTOFFS[type_oid]
+        self._type, cutoff = _CUTOFFS[table.types[self._column]]
         cutoff = cutoff.format(moment="(now() - make_interval(secs => %(keep)s))", zone="%(zone)s")
         self._cutoff = conn.scalar(
             f"SELECT ({cutoff})::{self._type}::text",

@@ -50,6 +50,9 @@ def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
+PositiveNumber = Annotated[int, Field(ge=1)]
+
+
 class PostgresSettings(Section):
     dsn: Annotated[SecretStr, AfterValidator(check_dsn)] = SecretStr("")
     password: SecretStr | None = None
@@ -64,9 +67,9 @@ class PostgresSettings(Section):
 
 
 class CreateTopics(Section):
-    partitions: Annotated[int, Field(ge=1)]
-    replication: Annotated[int, Field(ge=1)] | None = None
-    min_insync_replicas: Annotated[int, Field(ge=1)] | None = None
+    partitions: PositiveNumber
+    replication: PositiveNumber | None = None
+    min_insync_replicas: PositiveNumber | None = None
 
     @model_validator(mode="after")
     def _can_be_in_sync(self) -> Self:
@@ -112,7 +115,7 @@ class LogSettings(Section):
 
 class DeadLetterSettings(Section):
     policy: Literal["store", "halt"] = "store"
-    max_count: Annotated[int, Field(ge=1)] = 1_000_000
+    max_count: PositiveNumber = 1_000_000
     max_bytes: ByteSize = ByteSize(2**30)
 
 

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -15,26 +16,19 @@ from pydantic_core import core_schema
 BASE_DIRECTORY: ContextVar[Path] = ContextVar("base_directory")
 
 
+@dataclass(unsafe_hash=True)
 class PayloadSchema:
-    def __init__(self, written: str) -> None:
+    written: str
+
+    def __post_init__(self) -> None:
         # Imported here, since it costs more than the rest of start-up and most configurations have no schema.
         from jsonschema import Draft202012Validator, validators
 
-        self.written = written
-        path = Path(os.path.abspath(BASE_DIRECTORY.get(Path()) / written))
+        path = Path(os.path.abspath(BASE_DIRECTORY.get(Path()) / self.written))
         root = _read(path)
         dialect = validators.validator_for(root, default=Draft202012Validator)
         registry, uri = _gather(root, path, dialect)
         self._validator = dialect({"$ref": uri}, registry=registry)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, PayloadSchema) and self.written == other.written
-
-    def __repr__(self) -> str:
-        return f"PayloadSchema({self.written!r})"
-
-    def __hash__(self) -> int:
-        return hash(self.written)
 
     def fault(self, document: bytes) -> str | None:
         """Names the rule that failed. It quotes only the schema: even a payload's keys may be private."""

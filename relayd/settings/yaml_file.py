@@ -5,6 +5,7 @@ text is read. Only a plain `null` or `~` is special. A key with nothing after it
 """
 
 import re
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -82,14 +83,20 @@ def _too_large(path: Path) -> ConfigError:
     return ConfigError(f"{path}: has over {MAX_VALUES:,} values or {MAX_DEPTH} levels, counting aliases")
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(
+    path: Path,
+    limit: int = MAX_BYTES,
+    advice: str = ", the limit for a configuration",
+    *,
+    stdin: bool = False,
+) -> bytes:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        with sys.stdin.buffer if stdin else path.open("rb") as file:
+            data = file.read(limit + 1)
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"{path}: is larger than {MAX_BYTES // 2**20} MiB, the limit for a configuration")
+    if len(data) > limit:
+        raise ConfigError(f"{path}: is larger than {limit // 2**20} MiB{advice}")
     return data
 
 

@@ -42,4 +42,4 @@ def verdict(outbox="", /, **columns):
 
 
 def problems(outbox="", /, **columns):
-    return router(outbox).check(table(**columns)[0])
+    return router(outbox).plan(table(**columns)[0]).problems
