@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+import msgspec
 import psycopg
 
 from relayd.admin import preview_rows
@@ -27,30 +27,27 @@ from relayd.settings.model import Settings
 from relayd.text import suggestion
 
 
-@dataclass
-class PreviewedTopic:
+class PreviewedTopic(msgspec.Struct):
     topic: str
     partition: int | None = None  # None if it cannot be told, or if any will do
     rejection: Rejection | None = None
 
 
-@dataclass
-class PreviewedRow:
+class PreviewedRow(msgspec.Struct):
     outbox: str
     id: str | None
     route: int | None
     outcome: Literal["send", "drop", "dead_letter"]
     record: Record | None = None
     verdict: Unroutable | None = None
-    destinations: list[PreviewedTopic] = field(default_factory=list)
+    destinations: list[PreviewedTopic] = []
 
 
-@dataclass
-class Preview:
+class Preview(msgspec.Struct):
     settings: Settings
-    events: list[PreviewedRow] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    counts: dict[str, Count] = field(default_factory=dict)  # of the partitions that the relay uses
+    events: list[PreviewedRow] = []
+    notes: list[str] = []
+    counts: dict[str, Count] = {}  # of the partitions that the relay uses
 
     def add_tables(self, outbox: str | None, where: str | None, limit: int) -> None:
         names = [name for name in self._chosen(outbox) if self.settings.outboxes[name].table]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from relayd.mapping import type_oids
 from relayd.mapping.row import Column, TableSchema
 from relayd.mapping.syntax import spell_field
+from relayd.postgres.rows import quoted
 from relayd.text import squash
 
 
@@ -105,7 +106,7 @@ def column_for(role: str, columns: TableSchema) -> Column | None:
 def unsent_rows(columns: TableSchema) -> str | None:
     if (sent := column_for("sent", columns)) is None:
         return None
-    name = '"' + sent.name.replace('"', '""') + '"'
+    name = quoted(sent.name)
     return f"{name} IS NOT TRUE" if sent.type_oid == type_oids.BOOL else f"{name} IS NULL"
 
 

@@ -26,20 +26,20 @@ _LIBPQ_VARIABLES = {
 
 
 def postgres_settings(connector: Options) -> dict[str, Any]:
-    database, steps = connector.under("database"), connector.report.steps
+    database = connector.under("database")
     known = {}
     for name, variable in _LIBPQ_VARIABLES.items():
         value = database.raw(name)
         if is_placeholder(value) or (not value and name in ("hostname", "dbname")):
-            steps.append(f"Set {variable} to the value of database.{name}.")
+            connector.advise(f"Set {variable} to the value of database.{name}.")
         elif value:
             known[name] = value
     if not known.get("port", "0").isdecimal():
         database.refuse("port", "is not a whole number")
     if database.raw("password"):
-        steps.append("Set RELAYD_POSTGRES__PASSWORD to the value of database.password.")
+        connector.advise("Set RELAYD_POSTGRES__PASSWORD to the value of database.password.")
     if database.raw("sslpassword"):
-        steps.append(
+        connector.advise(
             "Put the DSN in RELAYD_POSTGRES__DSN, and add database.sslpassword to it as sslpassword."
         )
     user, host, port, name = (known.pop(part, "") for part in ("user", "hostname", "port", "dbname"))
@@ -50,13 +50,15 @@ def postgres_settings(connector: Options) -> dict[str, Any]:
 
     plugin = connector.text("plugin.name", "decoderbufs").lower()
     if plugin != "pgoutput":
-        steps.append(
+        connector.advise(
             f"plugin.name is {plugin}, whose slot relayd cannot read. Run `relayd setup` to make a new slot "
             "while Debezium still runs, let Debezium catch up, stop it, then `relayd run`. Events from the "
             "overlap arrive twice. Drop Debezium's slot afterwards, or it will hold WAL."
         )
         return settings
-    steps.append("Stop the connector, run `relayd setup --adopt` to take over its slot, then `relayd run`.")
+    connector.advise(
+        "Stop the connector, run `relayd setup --adopt` to take over its slot, then `relayd run`."
+    )
     if connector.flag("slot.drop.on.stop"):
         connector.refuse(
             "slot.drop.on.stop", "makes Debezium drop the slot that relayd would take over. Turn it off"
@@ -66,7 +68,6 @@ def postgres_settings(connector: Options) -> dict[str, Any]:
 
 
 def kafka_settings(connector: Options, worker: Options | None) -> dict[str, Any]:
-    steps = connector.report.steps
     layers = [connector.under("producer.override"), *([worker.under("producer"), worker] if worker else [])]
 
     def owner(name: str) -> Options:
@@ -74,7 +75,7 @@ def kafka_settings(connector: Options, worker: Options | None) -> dict[str, Any]
 
     def known(name: str, variable: str) -> str:
         if is_placeholder(value := raw(name)):
-            steps.append(f"Set {variable} to the value of {owner(name).prefix}{name}.")
+            connector.advise(f"Set {variable} to the value of {owner(name).prefix}{name}.")
             return ""
         return value
 
@@ -92,7 +93,7 @@ def kafka_settings(connector: Options, worker: Options | None) -> dict[str, Any]
     if servers := known("bootstrap.servers", "RELAYD_KAFKA__BOOTSTRAP_SERVERS"):
         settings["bootstrap_servers"] = servers
     elif not raw("bootstrap.servers"):
-        steps.append("Set RELAYD_KAFKA__BOOTSTRAP_SERVERS to the worker's bootstrap.servers.")
+        connector.advise("Set RELAYD_KAFKA__BOOTSTRAP_SERVERS to the worker's bootstrap.servers.")
     properties = {
         ours: value
         for theirs, ours in _COPIED.items()
@@ -103,13 +104,15 @@ def kafka_settings(connector: Options, worker: Options | None) -> dict[str, Any]
     if properties.get("sasl.mechanism") == "AWS_MSK_IAM":
         owner("sasl.mechanism").refuse("sasl.mechanism", "AWS_MSK_IAM is not supported")
     elif re.fullmatch("PLAIN|SCRAM.*", properties.get("sasl.mechanism", "")):
-        steps.append("Set RELAYD_KAFKA__USERNAME and RELAYD_KAFKA__PASSWORD to those in sasl.jaas.config.")
+        connector.advise(
+            "Set RELAYD_KAFKA__USERNAME and RELAYD_KAFKA__PASSWORD to those in sasl.jaas.config."
+        )
     elif "sasl.mechanism" in properties or raw("sasl.jaas.config"):
-        steps.append("Put librdkafka's equivalents of sasl.jaas.config under kafka.properties.")
+        connector.advise("Put librdkafka's equivalents of sasl.jaas.config under kafka.properties.")
     if any(raw(name) for name in ("ssl.truststore.location", "ssl.truststore.certificates")):
-        steps.append("Export the trust store as PEM, and name it in kafka.properties as ssl.ca.location.")
+        connector.advise("Export the trust store as PEM, and name it in kafka.properties as ssl.ca.location.")
     if any(raw(name) for name in ("ssl.keystore.location", "ssl.keystore.key")):
-        steps.append(
+        connector.advise(
             "Export the key store as PEM, name it in kafka.properties as ssl.certificate.location and "
             "ssl.key.location, and put its password in RELAYD_KAFKA__PROPERTIES__SSL_KEY_PASSWORD."
         )
@@ -121,7 +124,7 @@ def _topic_creation(connector: Options) -> dict[str, Any]:
     counts = [creation.raw(f"default.{name}") for name in ("partitions", "replication.factor")]
     simple = all(re.fullmatch(r"[1-9]\d{0,8}", count) for count in counts) and not creation.raw("groups")
     if set(creation.names()) - {"enable"} - (creation.read if simple else set()):
-        connector.report.steps.append(
+        connector.advise(
             "relayd gives every topic that it creates the same partitions and replication, and no other "
             "settings. Create beforehand those that need the rest of topic.creation.*."
         )

@@ -25,10 +25,10 @@ def read_connect_files(
         raise ConfigError(
             f"{connector_path}: {found}. Give one connector, as JSON, properties or a KafkaConnector"
         )
-    workers = [_strimzi_worker(d) for d in documents if d.get("kind") == "KafkaConnect"]
     if worker_path is not None:
         documents = _documents(worker_path)
-        workers = [_strimzi_worker(d) for d in documents if d.get("kind") == "KafkaConnect"]
+    workers = [_strimzi_worker(d) for d in documents if d.get("kind") == "KafkaConnect"]
+    if worker_path is not None:
         workers += [_flat(d) for d in documents if "kind" not in d]
         if not workers:
             raise ConfigError(f"{worker_path}: holds neither a worker's properties nor a KafkaConnect")

@@ -102,9 +102,7 @@ def _outboxes(connector: Options, worker: Options | None, tables: Sequence[str])
             p if re.fullmatch(r"[a-z_][a-z0-9_$]*", p) else f'"{p}"' for p in (schema or "public", name)
         )
         if table != table.lower():
-            connector.report.steps.append(
-                f"Check the letter case of {sql_name}: Debezium ignores it, and SQL does not."
-            )
+            connector.advise(f"Check the letter case of {sql_name}: Debezium ignores it, and SQL does not.")
         topic = f"{prefix}.{schema or 'public'}.{name}"
         schema_name = topic if named_as_usual and not adjusted else None
         add(name, {"table": sql_name, "existing_rows": "skip"}, topic, schema_name)

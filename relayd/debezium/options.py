@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+
+import msgspec
 
 from relayd.debezium.files import Properties
 
@@ -15,21 +16,19 @@ def is_placeholder(value: str) -> bool:
     return bool(_PLACEHOLDER.search(value))
 
 
-@dataclass
-class ImportReport:
-    problems: list[str] = field(default_factory=list)
-    steps: list[str] = field(default_factory=list)  # what the user must do before starting
-    differences: list[str] = field(default_factory=list)
+class ImportReport(msgspec.Struct):
+    problems: list[str] = []
+    steps: list[str] = []  # what the user must do before starting
+    differences: list[str] = []
 
 
-@dataclass
-class Options:
+class Options(msgspec.Struct):
     """The settings under one prefix. Messages give a setting's full name."""
 
     settings: Properties
     report: ImportReport
     prefix: str = ""
-    read: set[str] = field(default_factory=set)
+    read: set[str] = set()
 
     def under(self, name: str) -> "Options":
         return Options(self.settings, self.report, f"{self.prefix}{name}.")
@@ -61,6 +60,9 @@ class Options:
 
     def flag(self, name: str, default: bool = False) -> bool:
         return self.choice(name, ("true", "false"), str(default).lower()) == "true"
+
+    def advise(self, step: str) -> None:
+        self.report.steps.append(step)
 
     def differs(self, how: str) -> None:
         self.report.differences.append(how)

@@ -61,7 +61,7 @@ def encodings(connector: Options, worker: Options | None) -> dict[str, dict[str,
                 where = "nor in the worker's file" if worker else advice
                 connector.refuse(name, f"is not set in the connector, {where}")
             elif worker is None:
-                connector.report.steps.append(
+                connector.advise(
                     "Headers follow Kafka Connect's default header.converter. If your worker sets another, "
                     "import again with --worker."
                 )

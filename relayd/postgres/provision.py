@@ -9,8 +9,8 @@ marked ready: from that moment a missing slot is a lost one.
 import secrets
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 
+import msgspec
 import psycopg
 import structlog
 from psycopg import sql
@@ -236,14 +236,13 @@ def check_existing_rows(
         )
 
 
-@dataclass
-class Needs:
+class Needs(msgspec.Struct):
     """The statements that set-up still has to run, grouped by the privilege that they need."""
 
-    tables: list[str] = field(default_factory=list)  # CREATE in the table's schema
-    objects: list[str] = field(default_factory=list)  # CREATE in the database
-    alterations: list[str] = field(default_factory=list)  # owning the publication and each table to add
-    grants: list[str] = field(default_factory=list)  # owning the table
+    tables: list[str] = []  # CREATE in the table's schema
+    objects: list[str] = []  # CREATE in the database
+    alterations: list[str] = []  # owning the publication and each table to add
+    grants: list[str] = []  # owning the table
 
     @property
     def statements(self) -> list[str]:

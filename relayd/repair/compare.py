@@ -225,7 +225,7 @@ class Comparison:
         for partition in self.partitions.values():
             _limit_removals(partition)
         self.counts.clear()
-        groups, pairing = Spill(KeyEvent, _KEY_GROUP), Pairing(self._home, keep)
+        groups, pairing = Spill(KeyEvent, _KEY_GROUP), Pairing(self._home)
         for number, (rows, copies) in parts(self._rows, self._copies):
             events = pairing.events(keep(rows), keep(copies))
             groups.add(self._gather(events, self._undelivered.reasons(number)))

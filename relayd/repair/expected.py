@@ -20,7 +20,7 @@ from relayd.repair import key_order
 from relayd.repair.external_sort import PAGE
 from relayd.repair.key_order import Expected
 from relayd.repair.requests import place_of
-from relayd.repair.row_filter import RowFilter, key_column
+from relayd.repair.row_filter import RowFilter, among, key_column
 from relayd.settings.model import Settings
 
 _NEVER = 2**63
@@ -96,7 +96,7 @@ class Expectation:
         where = [chosen] if scope == "chosen" else []
         if scope == "keys" and chosen not in ("true", "false") and (column := key_column(self.router, table)):
             keys = f"({column} IS NULL OR {column} IN (SELECT {column} FROM {table.name} WHERE {chosen}))"
-            where = [row_filter.among_keys(column) if row_filter.keys else keys]
+            where = [among(column, row_filter.keys) if row_filter.keys else keys]
         skipped = skipped_rows(conn, self._slot, self._outbox, table)
         base = key_order.UNORDERED * (self._ordered.column is None)
         if self.config.retention and not (scope == "chosen" and row_filter.narrows):

@@ -8,7 +8,8 @@ from operator import attrgetter
 from typing import Any
 
 from relayd.repair import key_order
-from relayd.repair.key_order import ALTERED, DELIVERED, MISSING, Copy, Expected, Keep, KeyEvent, Location, Run
+from relayd.repair.external_sort import keep
+from relayd.repair.key_order import ALTERED, DELIVERED, MISSING, Copy, Expected, KeyEvent, Location, Run
 
 _MAY_DIFFER = key_order.DECIDED | key_order.RESHAPED | key_order.REROUTED | key_order.SKIPPED
 _IDENTITY, _CONTENT = attrgetter("identity"), attrgetter("identity", "value")
@@ -22,7 +23,6 @@ def key_group(entry: Expected | Copy) -> int:
 @dataclass
 class Pairing:
     _home: Callable[[Expected | Copy], int]  # the partition that a record would go to today
-    _keep: Keep
 
     def events(self, rows: Run[Expected], copies: Run[Copy]) -> Iterator[KeyEvent]:
         """An event for each row, and for each identity with only records. `copies` is in offset order."""
@@ -73,7 +73,7 @@ class Pairing:
 
     def _twins(self, rows: Iterable[Expected], copies: Iterable[Copy]) -> Iterator[KeyEvent]:
         """Rows with the same identity share out the records with their value. Other records go to rows with none."""
-        keep, home = self._keep, self._home
+        home = self._home
         twins = keep(rows, attrgetter("identity", "value", "rank"))
         arrived = keep(copies, lambda c: (*_CONTENT(c), c.partition == home(c), c.partition, c.offset))
         for same_id, with_id in _matched(twins, arrived, _IDENTITY):
@@ -88,9 +88,7 @@ class Pairing:
         """Assign the copies to the events round-robin. With no events, they make one event without a row."""
         rest = iter(copies)
         while first := next(rest, None):
-            events = self._keep(
-                self._round(events or [KeyEvent(key_group(first), None, DELIVERED)], first, rest)
-            )
+            events = keep(self._round(events or [KeyEvent(key_group(first), None, DELIVERED)], first, rest))
         return events
 
     def _round(

@@ -69,13 +69,10 @@ class RowFilter:
         if self.since or self.until:
             parts.append(self._period(conn, outbox, table))
         if self.ids and (plain := _plain(table, [router.mapping.id])):
-            parts.append(_among(plain, self.ids))
+            parts.append(among(plain, self.ids))
         if self.keys and (plain := key_column(router, table)):
-            parts.append(self.among_keys(plain))
+            parts.append(among(plain, self.keys))
         return " AND ".join(parts) or "true"
-
-    def among_keys(self, column: str) -> str:
-        return _among(column, self.keys)
 
     def _period(self, conn: Connection, outbox: OutboxSettings, table: Table) -> str:
         name = self.time_column or (outbox.retention.column if outbox.retention else "created_at")
@@ -105,7 +102,7 @@ def _normalized(values: Sequence[str], table: Table, sources: Sequence[Expressio
     return [value.strip().lower() for value in values] if _plain(table, sources) in uuids else values
 
 
-def _among(column: str, values: Sequence[str]) -> str:
+def among(column: str, values: Sequence[str]) -> str:
     readable = (value.encode(errors="replace").decode() for value in values)
     return f"{column}::text IN ({', '.join(map(literal, readable))})"
 

@@ -6,10 +6,10 @@ text is read. Only a plain `null` or `~` is special. A key with nothing after it
 
 import re
 import sys
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import msgspec
 import yaml
 
 from relayd.errors import ConfigError
@@ -23,13 +23,12 @@ _QUOTE_IT = 'put text that has a {field} in quotes, like "{field}"'
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
-@dataclass
-class YamlFile:
+class YamlFile(msgspec.Struct):
     path: Path
-    content: Any = field(default_factory=dict)
-    lines: dict[KeyPath, int] = field(default_factory=dict)
-    faults: list[tuple[KeyPath, str]] = field(default_factory=list)
-    unreadable: set[KeyPath] = field(default_factory=set)  # no further errors are reported under these
+    content: Any = {}
+    lines: dict[KeyPath, int] = {}
+    faults: list[tuple[KeyPath, str]] = []
+    unreadable: set[KeyPath] = set()  # no further errors are reported under these
     _values: int = 0
 
     def convert(self, node: yaml.Node, at: KeyPath) -> Any:

@@ -55,11 +55,7 @@ def judge(ranks, topic, *, gone=(), flags=0, backfilled=(), recent=False, **arou
 
 
 def paired(rows, copies):
-    return list(
-        Pairing(lambda entry: 0, external_sort.keep).events(
-            external_sort.keep(rows), external_sort.keep(copies)
-        )
-    )
+    return list(Pairing(lambda entry: 0).events(external_sort.keep(rows), external_sort.keep(copies)))
 
 
 def in_files():
