@@ -70,9 +70,9 @@ def for_table(slot: str, schema: str, table: str, columns: Mapping[str, int]) ->
     target = sql.Identifier(schema, table).as_string()
     if missing := [name for name in contract.COLUMNS if name not in columns]:
         needed = ", ".join(contract.COLUMNS)
-        raise ConfigError([f"{target} has no column {', '.join(missing)}; the emit function needs {needed}."])
+        raise ConfigError(f"{target} has no column {', '.join(missing)}; the emit function needs {needed}.")
     if columns["payload"] not in _PAYLOAD_TYPES:
-        raise ConfigError([f"The emit function needs {target}.payload to be jsonb, json, text or bytea."])
+        raise ConfigError(f"The emit function needs {target}.payload to be jsonb, json, text or bytea.")
     names, values = list(contract.COLUMNS), ["event_id", "aggregate_type", "aggregate_id", "type", "payload"]
     if "headers" in columns:
         names.append("headers")
@@ -82,8 +82,8 @@ def for_table(slot: str, schema: str, table: str, columns: Mapping[str, int]) ->
     return _function(slot, schema, f"{table}_emit", _PAYLOAD_TYPES[columns["payload"]], write)
 
 
-def for_messages(slot: str, prefix: str, schema: str = "public") -> dict[str, str]:
-    """The definitions of SCHEMA.PREFIX_emit_message, for JSON, and SCHEMA.PREFIX_emit_bytes."""
+def for_messages(slot: str, prefix: str) -> dict[str, str]:
+    """The definitions of public.PREFIX_emit_message, for JSON, and public.PREFIX_emit_bytes."""
 
     def write(payload_member: str) -> str:
         return f"""PERFORM pg_logical_emit_message(true, {sql.quote(prefix).strip()}, jsonb_build_object(
@@ -95,15 +95,15 @@ def for_messages(slot: str, prefix: str, schema: str = "public") -> dict[str, st
         " translate(encode(payload, 'base64'), chr(10), '')"
     )
     return {
-        **_function(slot, schema, f"{prefix}_emit_message", "jsonb", write("'payload', payload::text")),
-        **_function(slot, schema, f"{prefix}_emit_bytes", "bytea", write(as_base64)),
+        **_function(slot, "public", f"{prefix}_emit_message", "jsonb", write("'payload', payload::text")),
+        **_function(slot, "public", f"{prefix}_emit_bytes", "bytea", write(as_base64)),
     }
 
 
 def _function(slot: str, schema: str, name: str, payload_type: str, write: str) -> dict[str, str]:
     if len(name.encode()) > _LONGEST_NAME:
         raise ConfigError(
-            [f"Function name {name!r} is over {_LONGEST_NAME} bytes. Shorten the table or prefix."]
+            f"Function name {name!r} is over {_LONGEST_NAME} bytes. Shorten the table or prefix."
         )
     body = _BODY.format(
         payload_bytes="payload" if payload_type == "bytea" else "payload::text",

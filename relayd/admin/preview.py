@@ -1,11 +1,11 @@
 """Work out the records that rows would become. Sends nothing, and creates nothing at either end."""
 
 from collections.abc import Collection, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+import msgspec
 import psycopg
 
 from relayd.admin import preview_rows
@@ -17,6 +17,7 @@ from relayd.errors import CommandError, ConfigError, Fault, Reason
 from relayd.kafka.admin import LARGEST_REQUEST, Cluster, TopicStatus, for_delivery, missing_among
 from relayd.kafka.producer import PARTITIONERS
 from relayd.mapping.record import Record, Unroutable
+from relayd.mapping.row import MESSAGE_COLUMNS
 from relayd.postgres.catalog import Table, read_table
 from relayd.postgres.connection import Connection, connect
 from relayd.postgres.partition_counts import Count, in_use, read_counts
@@ -26,36 +27,33 @@ from relayd.settings.model import Settings
 from relayd.text import suggestion
 
 
-@dataclass
-class PreviewedTopic:
+class PreviewedTopic(msgspec.Struct):
     topic: str
     partition: int | None = None  # None if it cannot be told, or if any will do
     rejection: Rejection | None = None
 
 
-@dataclass
-class PreviewedRow:
+class PreviewedRow(msgspec.Struct):
     outbox: str
     id: str | None
     route: int | None
     outcome: Literal["send", "drop", "dead_letter"]
     record: Record | None = None
     verdict: Unroutable | None = None
-    destinations: list[PreviewedTopic] = field(default_factory=list)
+    destinations: list[PreviewedTopic] = []
 
 
-@dataclass
-class Preview:
+class Preview(msgspec.Struct):
     settings: Settings
-    events: list[PreviewedRow] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    counts: dict[str, Count] = field(default_factory=dict)  # of the partitions that the relay uses
+    events: list[PreviewedRow] = []
+    notes: list[str] = []
+    counts: dict[str, Count] = {}  # of the partitions that the relay uses
 
     def add_tables(self, outbox: str | None, where: str | None, limit: int) -> None:
         names = [name for name in self._chosen(outbox) if self.settings.outboxes[name].table]
         if not names:
-            raise ConfigError(["Messages are in no table. Put some in a JSON file, and pass it with --file."])
-        with closing(connect(self.settings.postgres)) as conn:
+            raise ConfigError("Messages are in no table. Put some in a JSON file, and pass it with --file.")
+        with connect(self.settings.postgres) as conn:
             for name in names:
                 table = self._table(conn, name)
                 ordered = Ordered.of(conn, name, self.settings.outboxes[name], table, needed=False)
@@ -70,12 +68,12 @@ class Preview:
     def add_file(self, outbox: str | None, path: Path, limit: int | None) -> None:
         name, *others = self._chosen(outbox)
         if others:
-            raise ConfigError([f"Say whose rows these are with --outbox: {', '.join([name, *others])}."])
+            raise ConfigError(f"Say whose rows these are with --outbox: {', '.join([name, *others])}.")
         objects = preview_rows.read_objects(path)[:limit]
         if not objects:
-            raise ConfigError([f"{path}: has no rows."])
+            raise ConfigError(f"{path}: has no rows.")
         if self.settings.outboxes[name].messages:
-            self._add(name, preview_rows.as_messages(objects))
+            self._add(name, Rows(MESSAGE_COLUMNS, [(content,) for content in objects]))
         elif rows := self._as_stored(name, objects, path):
             self._add(name, rows, check=True)
         else:
@@ -131,7 +129,7 @@ class Preview:
     def _chosen(self, outbox: str | None) -> list[str]:
         names = list(self.settings.outboxes)
         if outbox is not None and outbox not in names:
-            raise ConfigError([f"--outbox: the config has no outbox {outbox!r}; {suggestion(outbox, names)}"])
+            raise ConfigError(f"--outbox: the config has no outbox {outbox!r}; {suggestion(outbox, names)}")
         return [outbox] if outbox else names
 
     def _table(self, conn: Connection, name: str) -> Table:
@@ -148,7 +146,7 @@ class Preview:
         postgres = self.settings.postgres
         if names_a_database(postgres.dsn):
             try:
-                with closing(connect(postgres)) as conn:
+                with connect(postgres) as conn:
                     return preview_rows.as_stored(conn, self._table(conn, name), objects, path)
             except (CommandError, Fault) as fault:
                 self.notes.append(str(fault))
@@ -158,7 +156,7 @@ class Preview:
     def _add(self, name: str, rows: Rows, *, check: bool = False) -> None:
         plan = self.settings.routers()[name].plan(rows.columns)
         if check and plan.problems:
-            raise ConfigError(plan.problems)
+            raise ConfigError(*plan.problems)
         for row in rows.rows:
             self.events.append(event := PreviewedRow(name, plan.event_id(row), plan.match(row), "drop"))
             try:

@@ -25,7 +25,7 @@ from relayd.settings.model import Settings
 
 def start_streams(conn: Connection, slot_state: SlotState, lsn: int) -> SlotState:
     """The stream sends commits from `lsn` on, and the backfill sends earlier ones."""
-    if not any(outbox.backfill for outbox in slot_state.outboxes):
+    if not slot_state.backfilling:
         return slot_state
     query = "UPDATE relayd.outboxes SET start_lsn = %s WHERE slot = %s AND backfill AND start_lsn = '0/0'"
     conn.execute(query, [format_lsn(lsn), slot_state.slot])
@@ -38,7 +38,7 @@ def existing_rows(
     """Pages of the rows after `progress`. Each row ends with what `Progress.advance` needs."""
     config = settings.outboxes[outbox.name]
     with (
-        closing(connect_for_reading(settings.postgres)) as conn,
+        connect_for_reading(settings.postgres) as conn,
         closing(SlotLock(settings.postgres)) as exporter,
         exporter.export_snapshot(conn) as snapshot,
     ):

@@ -1,7 +1,7 @@
 """`relayd dead-letters`."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,6 +10,7 @@ import typer
 from relayd.cli.options import AsJson, Config, DryRun, Yes, load
 from relayd.cli.terminal import complain, confirm, print_json, print_table, say
 from relayd.errors import CommandError, ConfigError
+from relayd.text import decoded
 
 if TYPE_CHECKING:
     from relayd.deadletters.queries import Entry, Selection
@@ -37,7 +38,7 @@ def _store(config: Path | None) -> Iterator[tuple["Connection", str]]:
     from relayd.postgres.schema import require_set_up
 
     settings = load(config, needs_kafka=False).postgres
-    with closing(connect(settings)) as conn:
+    with connect(settings) as conn:
         require_set_up(conn, settings.slot)
         yield conn, settings.slot
 
@@ -48,12 +49,8 @@ def _select(ids: list[str] | None, key: str | None, topic: str | None, cause: st
     return Selection(ids or (), key, topic, cause)
 
 
-def _text(value: bytes | None) -> str | None:
-    return None if value is None else value.decode(errors="backslashreplace")
-
-
 def _as_dict(entry: "Entry") -> dict[str, Any]:
-    return entry._asdict() | {"key": _text(entry.key), "topic": entry.topic or None}
+    return entry._asdict() | {"key": decoded(entry.key), "topic": entry.topic or None}
 
 
 def _print_entries(conn: "Connection", slot: str, selection: "Selection", limit: int, as_json: bool) -> None:
@@ -111,7 +108,7 @@ def show(
         shown = []
         for entry in list(queries.entries(conn, slot, _select(ids, key, topic, cause), limit or None)):
             columns, fields = queries.row_of(conn, slot, entry.number)
-            row = {column.name: _text(value) for column, value in zip(columns, fields, strict=True)}
+            row = {column.name: decoded(value) for column, value in zip(columns, fields, strict=True)}
             shown.append(_as_dict(entry) | {"row": row})
         audit = queries.history(conn, slot, [*(ids or ()), *(f"#{e['number']}" for e in shown)])
     if not shown and not audit:
@@ -194,7 +191,7 @@ def _act(
 
     with _store(config) as (conn, slot):
         if (selection == queries.Selection()) != everything:
-            raise ConfigError(["Choose dead letters by id, --key, --topic or --cause; or else pass --all."])
+            raise ConfigError("Choose dead letters by id, --key, --topic or --cause; or else pass --all.")
         if unknown := queries.unmatched(conn, slot, selection):
             raise CommandError(f"No dead letter matches {', '.join(unknown[:10])}. {_HOW_TO_NAME}")
         changes = commands.parse_changes(conn, slot, selection, assignments or [], nulls or [])

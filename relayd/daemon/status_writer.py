@@ -1,21 +1,13 @@
 """Recording why the relay has halted, so that `relayd status` can show it from Postgres alone."""
 
-from contextlib import closing
-
 from relayd.postgres.schema import note_halt
-from relayd.relay.monitor import Monitor, Observation
-from relayd.relay.state import RelayState
-from relayd.relay.tasks import Periodic
+from relayd.relay.monitor import Follower, Observation
 
 INTERVAL = 0.25
 
 
-class StatusWriter(Periodic):
-    def __init__(self, state: RelayState, monitor: Monitor) -> None:
-        super().__init__()
-        self._state = state
-        self._monitor = monitor
-        self._written: str | None = None  # the message of the halt that this relay recorded
+class StatusWriter(Follower):
+    _written: str | None = None  # the message of the halt that this relay recorded
 
     def step(self) -> float:
         state, seen, fault = self._state, self._monitor.latest, self._state.fault
@@ -31,7 +23,7 @@ class StatusWriter(Periodic):
             responsible = state.active or seen.catalog.server.leader_pid is None
             due = responsible and (seen.slot_state.halt is None or str(fault) != self._written)
         if due:
-            with closing(state.connect()) as conn:
+            with state.connect() as conn:
                 note_halt(conn, seen.slot_state.slot, fault)
             self._written = str(fault) if fault else None
         return INTERVAL

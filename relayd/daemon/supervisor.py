@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
 
 import structlog
 
@@ -33,11 +34,13 @@ REPEAT_WARNING = 30.0
 REDRIVE_WHILE_HALTED = 15.0  # seconds between passes, to find topics that are back
 
 
+@dataclass
 class Supervisor:
-    def __init__(self, state: RelayState, monitor: Monitor, kafka: KafkaMonitor) -> None:
-        self._state = state
-        self._monitor = monitor
-        self._kafka = kafka
+    _state: RelayState
+    _monitor: Monitor
+    _kafka: KafkaMonitor
+
+    def __post_init__(self) -> None:
         self._warned = ("", 0.0)
         self._redrives = Throttle(REDRIVE_WHILE_HALTED, at_once=True)
         self._fork: Forked | None = None  # found, and not yet recorded
@@ -101,7 +104,7 @@ class Supervisor:
     def _record_fork(self) -> None:
         """A fork may not show again once the server's log has grown."""
         if self._fork:
-            with closing(self._state.connect()) as conn:
+            with self._state.connect() as conn:
                 open_gap(conn, self._state.settings.postgres.slot, "forked", self._fork.found)
             self._fork = None
             self._state.checkpoints.clear()
@@ -139,7 +142,7 @@ class Supervisor:
         elif not cursor_topic.find_topic(cluster, address):
             raise cursor_lost(address, slot_state)
         if slot_state.format < VERSION:
-            with closing(self._state.connect()) as conn:
+            with self._state.connect() as conn:
                 migrations.require_allowed(conn)
 
     def _validate(self, observation: Observation) -> Observation:
@@ -151,7 +154,7 @@ class Supervisor:
             and slot_state
             and (names := with_publication_gap(slot_state, observation.catalog))
         ):
-            with closing(self._state.connect()) as conn:
+            with self._state.connect() as conn:
                 note_publication_gaps(conn, slot_state.slot, names)
         if observation.fault:
             raise observation.fault
@@ -173,9 +176,7 @@ class Supervisor:
         observation, state = self._monitor.next(now=False), self._state
         slot_state = observation.slot_state
         # A config that lacks an outbox has no routes for its dead letters.
-        routable = (
-            slot_state and {each.name for each in slot_state.outboxes} <= state.settings.outboxes.keys()
-        )
+        routable = slot_state and slot_state.outbox_names <= state.settings.outboxes.keys()
         free = observation.catalog.server.leader_pid is None
         if (
             routable
@@ -189,7 +190,7 @@ class Supervisor:
         settings, cluster = state.settings, self._kafka.require_reachable()
         with closing(SlotLock(settings.postgres)) as slot_lock:
             if slot_lock.acquire():
-                with closing(state.connect(60)) as conn:
+                with state.connect(60) as conn:
                     if mode is Mode.STREAM:
                         self._require_same_database(provision(conn, slot_lock, settings))
                     run_session(state, self._monitor, cluster, conn, slot_lock, mode)

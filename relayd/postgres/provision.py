@@ -9,8 +9,8 @@ marked ready: from that moment a missing slot is a lost one.
 import secrets
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 
+import msgspec
 import psycopg
 import structlog
 from psycopg import sql
@@ -63,7 +63,7 @@ def provision(conn: Connection, slot_lock: SlotLock, settings: Settings, *, adop
             update_slot(conn, slot, **publication_identity(catalog))
         slot_state = read_slot_state(conn, slot)
 
-    joined = {outbox.name for outbox in slot_state.outboxes} if slot_state else set()
+    joined = slot_state.outbox_names if slot_state else set()
     if joining := [name for name in settings.outboxes if name not in joined]:
         _join(conn, slot_lock, settings, slot_state, joining, made_publication)
         slot_state, catalog = read_slot_state(conn, slot), read_catalog(conn, settings)
@@ -178,7 +178,7 @@ def _remember_skipped(
     option, slot = settings.outboxes[name].existing_rows, settings.postgres.slot
     if isinstance(option, WhereClause):
         which = f"{condition(conn, table, option.where, f'outboxes.{name}.existing_rows.where')} IS NOT TRUE"
-    elif option == "publish" or not conn.one("SELECT has_table_privilege(%s::oid, 'SELECT')", [table.oid])[0]:
+    elif option == "publish" or not conn.scalar("SELECT has_table_privilege(%s::oid, 'SELECT')", [table.oid]):
         return
     elif adopting:  # any newer row may be in the slot's backlog
         oldest = f"SELECT age(catalog_xmin) FROM pg_replication_slots WHERE slot_name = '{slot}'"
@@ -221,7 +221,7 @@ def check_existing_rows(
             continue
         try:
             with conn.transaction():
-                if not conn.one(f"SELECT EXISTS (SELECT FROM {table.name})".encode())[0]:
+                if not conn.scalar(f"SELECT EXISTS (SELECT FROM {table.name})"):
                     continue
             found = "already has rows"
         except psycopg.errors.InsufficientPrivilege as error:
@@ -236,14 +236,13 @@ def check_existing_rows(
         )
 
 
-@dataclass
-class Needs:
+class Needs(msgspec.Struct):
     """The statements that set-up still has to run, grouped by the privilege that they need."""
 
-    tables: list[str] = field(default_factory=list)  # CREATE in the table's schema
-    objects: list[str] = field(default_factory=list)  # CREATE in the database
-    alterations: list[str] = field(default_factory=list)  # owning the publication and each table to add
-    grants: list[str] = field(default_factory=list)  # owning the table
+    tables: list[str] = []  # CREATE in the table's schema
+    objects: list[str] = []  # CREATE in the database
+    alterations: list[str] = []  # owning the publication and each table to add
+    grants: list[str] = []  # owning the table
 
     @property
     def statements(self) -> list[str]:
@@ -251,7 +250,7 @@ class Needs:
 
 
 def needs_of(conn: Connection, settings: Settings, catalog: Catalog) -> Needs:
-    needs, role = Needs(), conn.one("SELECT quote_ident(current_user)")[0]
+    needs, role = Needs(), conn.scalar("SELECT quote_ident(current_user)")
     publication = quoted(settings.postgres.publication)
     if not schema.schema_state(conn).has_schema:
         needs.objects.append(f"CREATE SCHEMA relayd AUTHORIZATION {role}")
@@ -277,13 +276,13 @@ def needs_of(conn: Connection, settings: Settings, catalog: Catalog) -> Needs:
         if settings.outboxes[outbox].retention:
             rights.append("DELETE")
         for right in rights:
-            if table is None or not conn.one("SELECT has_table_privilege(%s, %s)", [name, right])[0]:
+            if table is None or not conn.scalar("SELECT has_table_privilege(%s, %s)", [name, right]):
                 needs.grants.append(f"GRANT {right} ON {name} TO {role}")
     return needs
 
 
 def _to_be_made(conn: Connection, settings: Settings, name: str) -> str:
-    parts = conn.one("SELECT parse_ident(%s)", [settings.outboxes[name].table])[0]
+    parts = conn.scalar("SELECT parse_ident(%s)", [settings.outboxes[name].table])
     return sql.Identifier(*parts).as_string()
 
 
@@ -298,7 +297,7 @@ def create_tables(conn: Connection, settings: Settings) -> None:
 def run_or_explain(conn: Connection, statements: list[str], for_dba: list[str] | None = None) -> None:
     try:
         for statement in statements:
-            conn.execute(statement.encode())
+            conn.execute(statement)
     except psycopg.errors.InsufficientPrivilege as error:
         script = "".join(f"\n{statement};" for statement in for_dba or statements)
         raise NeedsOperator(
@@ -315,12 +314,12 @@ def forget(conn: Connection, settings: Settings, names: Collection[str]) -> None
     if slot_state is None or not known.keys() >= set(names):
         unknown = ", ".join(name for name in names if name not in known)
         raise ConfigError(
-            [f"--forget: {unknown} is not a recorded outbox. Recorded: {', '.join(known) or 'none'}."]
+            f"--forget: {unknown} is not a recorded outbox. Recorded: {', '.join(known) or 'none'}."
         )
     with conn.transaction():
         for name in names:
             where = [slot_state.slot, name]
-            (count,) = conn.one(
+            count = conn.scalar(
                 "SELECT count(*) FROM relayd.dead_letters WHERE slot = %s AND outbox = %s", where
             )
             if count and name not in settings.outboxes:

@@ -33,7 +33,7 @@ def connect_for_reading(settings: PostgresSettings) -> Connection:
 @contextmanager
 def read_snapshot(settings: PostgresSettings) -> Iterator[Connection]:
     """A new connection, in a REPEATABLE READ transaction whose snapshot is already taken."""
-    with closing(connect_for_reading(settings)) as conn, conn.transaction():
+    with connect_for_reading(settings) as conn, conn.transaction():
         conn.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT")
         yield conn
 
@@ -61,7 +61,7 @@ def pages(
 
 def lock(conn: Connection, table: Table) -> None:
     """Lock out rewrites, and raise if there was one since the snapshot: the table would look empty."""
-    conn.execute(f"LOCK TABLE {table.name} IN ACCESS SHARE MODE".encode())
+    conn.execute(f"LOCK TABLE {table.name} IN ACCESS SHARE MODE")
     query = "SELECT FROM pg_class WHERE oid = ANY (%s::oid[]) AND relfilenode <> pg_relation_filenode(oid)"
     if conn.execute(query, [[table.oid, *table.descendants]]).rowcount:
         raise Transient(Reason.POSTGRES, f"Table {table.name} was rewritten just now. Try again.")
@@ -85,15 +85,15 @@ def condition(conn: Connection, table: Table, text: str, origin: str) -> str:
         raise
     except (psycopg.ProgrammingError, psycopg.DataError) as error:
         raise ConfigError(
-            [f"{origin}: {describe(error)}. It needs an SQL condition on the columns of {table.name}."]
+            f"{origin}: {describe(error)}. It needs an SQL condition on the columns of {table.name}."
         ) from None
     return wrapped
 
 
 def require_column(table: Table, name: str, origin: str) -> str:
-    known = [column.name for column in table.columns] + table.generated
+    known = [*table.types, *table.generated]
     if name not in known:
-        raise ConfigError([f"{origin}: {table.name} has no column {name!r}; {suggestion(name, known)}"])
+        raise ConfigError(f"{origin}: {table.name} has no column {name!r}; {suggestion(name, known)}")
     return quoted(name)
 
 
@@ -114,17 +114,15 @@ class Ordered(NamedTuple):
         ).fetchone()
         if needed and not commented:
             raise ConfigError(
-                [
-                    f"{where}: is needed to send rows from {table.name}, since a table does not record the order "
-                    "of its commits. Name a column that rises with each event of a key, such as a sequence number."
-                ]
+                f"{where}: is needed to send rows from {table.name}, since a table does not record the order "
+                "of its commits. Name a column that rises with each event of a key, such as a sequence number."
             )
         return cls(table, quoted(commented[0]) if commented else None)
 
     def select(self, *extras: str, join: str = "", where: Sequence[str] = ()) -> str:
         """The stream's columns and then `extras`. Rows that tie keep their physical order."""
         name = self.table.name
-        columns = [*(quoted(column.name) for column in self.table.columns), *extras]
+        columns = [*map(quoted, self.table.types), *extras]
         query = f"SELECT {', '.join(columns)} FROM {name} {join} WHERE {' AND '.join(where) or 'true'}"
         return f"{query} ORDER BY {name}.{self.column}, {name}.ctid" if self.column else query
 
@@ -132,7 +130,7 @@ class Ordered(NamedTuple):
 def identity_columns(conn: Connection, table: Table, outbox: OutboxSettings) -> list[str]:
     """What tells one row from another: the primary key or a unique index, or else the whole row."""
     return unique_columns(conn, table, outbox) or [
-        column.name for column in table.columns if column.name not in _updated(outbox)
+        name for name in table.types if name not in _updated(outbox)
     ]
 
 
@@ -142,7 +140,7 @@ def _updated(outbox: OutboxSettings) -> Collection[str]:
 
 def unique_columns(conn: Connection, table: Table, outbox: OutboxSettings) -> list[str]:
     """Those of the primary key or a unique index, without the columns of `new_rows`, which are updated."""
-    carried = {column.name for column in table.columns}
+    carried = set(table.types)
     for (names,) in conn.execute(
         """SELECT array_agg(attname::text ORDER BY attnum) FROM pg_index
            JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)

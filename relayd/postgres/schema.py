@@ -82,6 +82,24 @@ class SlotState(msgspec.Struct, frozen=True, kw_only=True):
         return self.cursor_epoch > 0 or self.delivery == "exactly_once"
 
     @property
+    def outbox_names(self) -> set[str]:
+        return {outbox.name for outbox in self.outboxes}
+
+    @property
+    def backfilling(self) -> list[OutboxState]:
+        return [outbox for outbox in self.outboxes if outbox.backfill]
+
+    @property
+    def outboxes_by_oid(self) -> dict[int, OutboxState]:
+        """By each table and partition that their rows can come from."""
+        return {oid: o for o in self.outboxes if o.table_oid for oid in (o.table_oid, *o.partitions)}
+
+    @property
+    def outboxes_by_prefix(self) -> dict[bytes, str]:
+        """The names of those that are of logical messages."""
+        return {outbox.source.encode(): outbox.name for outbox in self.outboxes if not outbox.table_oid}
+
+    @property
     def open_gap(self) -> NeedsOperator | None:
         """The column holds a kind, a colon and a message."""
         kind, _, message = (self.gap or "").partition(": ")
@@ -109,7 +127,7 @@ def schema_state(conn: Connection) -> SchemaState:
         "SELECT to_regnamespace('relayd') IS NOT NULL, EXISTS (SELECT FROM pg_class "
         "WHERE relnamespace = to_regnamespace('relayd') AND relname = 'format')"
     )
-    version = conn.one("SELECT max(version) FROM relayd.format")[0] if has_tables else 0
+    version = conn.scalar("SELECT max(version) FROM relayd.format") if has_tables else 0
     if version > VERSION:
         raise NeedsOperator(
             Reason.SCHEMA_VERSION,
@@ -184,4 +202,4 @@ def newest_letter(conn: Connection, slot: str) -> int:
     """The id of the newest dead letter ever written, even if its Kafka transaction has not committed."""
     query = """SELECT greatest(last_letter, (SELECT max(id) FROM relayd.dead_letters WHERE slot = s.slot))
                FROM relayd.slots s WHERE slot = %s"""
-    return int(conn.one(query, [slot])[0])
+    return int(conn.scalar(query, [slot]))

@@ -25,7 +25,7 @@ def remember(conn: Connection, slot: str, name: str, table: Table, columns: list
         f"""INSERT INTO relayd.skipped
             SELECT {literal(slot)}, {literal(name)}, row_number() OVER (), array_agg({_digest(columns)})
             FROM {table.name} WHERE {which}
-            GROUP BY tableoid, (ctid::text::point)[0]::bigint / {_PAGES_PER_PART}""".encode()
+            GROUP BY tableoid, (ctid::text::point)[0]::bigint / {_PAGES_PER_PART}"""
     )
     if stored.rowcount:
         update_outbox(conn, slot, name, skipped_by=columns)
@@ -45,7 +45,7 @@ class Skipped(NamedTuple):
 
 def skipped_rows(conn: Connection, slot: str, outbox: OutboxState, table: Table) -> Skipped:
     """Call inside the transaction that reads the table."""
-    if not outbox.skipped_by or not {column.name for column in table.columns} >= set(outbox.skipped_by):
+    if not outbox.skipped_by or not set(table.types) >= set(outbox.skipped_by):
         return Skipped()
     conn.execute("SET LOCAL enable_nestloop = off")  # the planner takes each array to have ten elements
     digests = f"""SELECT DISTINCT unnest(digests) AS relayd_digest FROM relayd.skipped

@@ -40,13 +40,13 @@ class RowFilter:
     def check(self, settings: Settings) -> None:
         tables = [name for name, outbox in settings.outboxes.items() if outbox.table]
         if not tables or (self.outbox in settings.outboxes and self.outbox not in tables):
-            raise ConfigError(["An outbox of logical messages has no rows to read; only a table keeps them."])
+            raise ConfigError("An outbox of logical messages has no rows to read; only a table keeps them.")
         if self.outbox is not None and self.outbox not in tables:
             raise ConfigError(
-                [f"--outbox: there is no outbox {self.outbox!r}; {suggestion(self.outbox, tables)}"]
+                f"--outbox: there is no outbox {self.outbox!r}; {suggestion(self.outbox, tables)}"
             )
         if self.since and self.until and self.since >= self.until:
-            raise ConfigError(["--since must be earlier than --until."])
+            raise ConfigError("--since must be earlier than --until.")
 
     def require_ids_found(self) -> None:
         if lacking := [event_id for event_id in self.ids if event_id not in self.found_ids]:
@@ -63,25 +63,21 @@ class RowFilter:
         for pair in self.columns:
             column, equals, value = pair.partition("=")
             if not equals:
-                raise ConfigError([f"--column needs NAME=VALUE, and has {pair!r}."])
+                raise ConfigError(f"--column needs NAME=VALUE, and has {pair!r}.")
             values.setdefault(require_column(table, column, "--column"), []).append(literal(value))
         parts += [condition(conn, table, f"{c} IN ({', '.join(v)})", "--column") for c, v in values.items()]
         if self.since or self.until:
             parts.append(self._period(conn, outbox, table))
         if self.ids and (plain := _plain(table, [router.mapping.id])):
-            parts.append(_among(plain, self.ids))
+            parts.append(among(plain, self.ids))
         if self.keys and (plain := key_column(router, table)):
-            parts.append(self.among_keys(plain))
+            parts.append(among(plain, self.keys))
         return " AND ".join(parts) or "true"
-
-    def among_keys(self, column: str) -> str:
-        return _among(column, self.keys)
 
     def _period(self, conn: Connection, outbox: OutboxSettings, table: Table) -> str:
         name = self.time_column or (outbox.retention.column if outbox.retention else "created_at")
         column = require_column(table, name, "--time-column")
-        types = {each.name: each.type_oid for each in table.columns}
-        if types.get(name) == type_oids.TIMESTAMP:
+        if table.types.get(name) == type_oids.TIMESTAMP:
             column = f"({column} AT TIME ZONE {literal(outbox.time_zone)})"
         bounds = [f"{column} {op} {literal(at)}" for op, at in ((">=", self.since), ("<", self.until)) if at]
         return condition(conn, table, " AND ".join(bounds), "--time-column")
@@ -106,7 +102,7 @@ def _normalized(values: Sequence[str], table: Table, sources: Sequence[Expressio
     return [value.strip().lower() for value in values] if _plain(table, sources) in uuids else values
 
 
-def _among(column: str, values: Sequence[str]) -> str:
+def among(column: str, values: Sequence[str]) -> str:
     readable = (value.encode(errors="replace").decode() for value in values)
     return f"{column}::text IN ({', '.join(map(literal, readable))})"
 

@@ -1,7 +1,6 @@
 """When to prune: on a thread of its own, and only while this relay streams and is not halted."""
 
 import time
-from contextlib import closing
 from functools import partial
 
 import psycopg
@@ -12,9 +11,8 @@ from relayd.postgres.connection import Connection
 from relayd.postgres.drift import retention_problems
 from relayd.postgres.schema import SlotState, read_slot_state
 from relayd.relay.library_errors import fault_of
-from relayd.relay.monitor import Monitor, Observation
+from relayd.relay.monitor import Follower, Monitor, Observation
 from relayd.relay.state import RelayState
-from relayd.relay.tasks import Periodic
 from relayd.retention.sweep import Interrupted, Sweep, paused_by
 
 log = structlog.get_logger()
@@ -26,11 +24,9 @@ AFTER_FAILURE = 30.0
 LONGEST_WAIT = 3600.0  # for one statement; a search may read the whole table
 
 
-class Pruner(Periodic):
+class Pruner(Follower):
     def __init__(self, state: RelayState, monitor: Monitor) -> None:
-        super().__init__()
-        self._state = state
-        self._monitor = monitor
+        super().__init__(state, monitor)
         self._due: dict[str, float] = {}
 
     def step(self) -> float:
@@ -62,7 +58,7 @@ class Pruner(Periodic):
             return 0
         for problem in retention_problems(settings, name, table):
             raise NeedsOperator(Reason.CONFIG, problem)
-        with closing(self._state.connect(LONGEST_WAIT)) as conn:
+        with self._state.connect(LONGEST_WAIT) as conn:
             allowed = partial(self._allowed, slot_state, name, retention)
             sweep = Sweep(
                 conn, settings, name, table, self._state.metrics, allowed, lambda: self._state.confirmed_lsn
