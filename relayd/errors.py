@@ -64,6 +64,7 @@ class Reason(StrEnum):
     REPARTITIONING = "repartitioning", _HOLD_TOPIC, "Wait for `relayd repartition` to end."
 
     SLOT_LOST = "slot_lost", _RECOVER, "Do not make a slot by hand."
+    UNSTREAMED_ROWS = "unstreamed_rows", _RECOVER, "If the rows are not wanted, trust the partition instead."
     SLOT_MOVED = "slot_moved", _RECOVER, "Find the program that moved it, and stop it."
     PUBLICATION_CHANGED = "publication_changed", _RECOVER, "If only `postgres.publication` changed, set it back."
     TABLE_CHANGED = "table_changed", _RECOVER, "If it was only renamed, change `table` instead."
@@ -82,7 +83,6 @@ class Reason(StrEnum):
     TABLE_MISSING = "table_missing", _HALT, "Fix `table`, or run `relayd setup --create-table`."
     TABLE_UNUSABLE = "table_unusable", _HALT, "Do as the message says."
     MOVING_ROWS = "moving_rows", _HALT, "Set `new_rows`, and send SIGHUP."
-    UNSTREAMED_ROWS = "unstreamed_rows", _HALT, "Run the commands in the message."
     ORIGINAL_RUNNING = "original_running", _HALT, "Tear down on the copy, or stop the original's relay."
     EXISTING_ROWS = "existing_rows", _HALT, "Set `existing_rows`."
     OUTBOX_MISSING = "outbox_missing", _HALT, "Put it back, or run `relayd setup --forget NAME`."

@@ -82,17 +82,21 @@ def trust_partitions(settings: Settings, names: Collection[str]) -> list[str]:
             if table
             for oid, leaf in table.leaves.items()
         }
-        detached = {
-            (oid, outbox.name): leaf.name
-            for outbox in slot_state.outboxes
-            for oid, leaf in outbox.leaves.items()
-            if leaf.detached and oid not in found
-        }
-        trusted = [name for name in names if name in detached.values()]
-        for (oid, outbox), name in detached.items():
-            partitions.save(conn, slot, outbox, {}, [oid] * (name in trusted))
-        for name in sorted(set(names) - set(trusted)):
+        trusted = []
+        for name in names:
             partition = read_table(conn, name, where="--trust-partition")
+            if detached := [
+                (outbox.name, oid, leaf.name)
+                for outbox in slot_state.outboxes
+                for oid, leaf in outbox.leaves.items()
+                if leaf.detached
+                and oid not in found
+                and (oid == partition.oid if partition else leaf.name == name)
+            ]:
+                for outbox, oid, full_name in detached:
+                    partitions.save(conn, slot, outbox, {}, [oid])
+                    trusted.append(full_name)
+                continue
             tree = (partition.oid, *partition.descendants) if partition else ()
             leaves = [oid for oid in tree if oid in found]
             if not leaves or (partition and partition.kind == "p" and not partition.is_partition):

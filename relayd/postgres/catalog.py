@@ -43,6 +43,7 @@ class Leaf(msgspec.Struct, frozen=True, omit_defaults=True):
     toast: int
     doubted: bool = False  # only in the slot state: it may hold rows that were never streamed
     detached: bool = False  # and those were written while it was being detached
+    detaching_since: int = 0  # a transaction id, while DETACH CONCURRENTLY waits
 
 
 class Table(NamedTuple):
@@ -58,7 +59,7 @@ class Table(NamedTuple):
     generated: list[str]  # those that it does not
     leaves: dict[int, Leaf]  # by OID; empty for a plain table that is published by name, and so stays logged
     partitioned_by: list[str]  # columns of range and list partition keys at any level, bar identity columns
-    horizon: int = 0  # earlier transactions had ended before `leaves` was read
+    running_xids: list[int]  # just before `leaves` was read: the next transaction id, then those running
 
     @property
     def types(self) -> dict[str, int]:
@@ -196,12 +197,11 @@ SELECT oid, format('%%s.%%I', relnamespace::regnamespace, relname), attachment, 
 FROM tree JOIN pg_class USING (oid) WHERE relkind = 'r'
 """
 
-# The oldest transaction that is running in this database.
-_HORIZON = """
-SELECT least(pg_snapshot_xmax(s)::text::bigint, (
-    SELECT min(x::text::bigint) FROM pg_snapshot_xip(s) x
+_RUNNING = """
+SELECT pg_snapshot_xmax(s)::text::bigint || ARRAY(
+    SELECT x::text::bigint FROM pg_snapshot_xip(s) x
     WHERE NOT EXISTS (SELECT FROM pg_stat_activity WHERE backend_xid = x::xid AND datname <> current_database())
-)) FROM pg_current_snapshot() s
+) FROM pg_current_snapshot() s
 """
 
 # Each column that a partition key uses, also in an expression, has an internal dependency on its own table.
@@ -234,9 +234,9 @@ def read_table(conn: Connection, table: str, publication: str = "", where: str =
         return None
     found_columns = conn.execute(_COLUMNS, {"oid": row[0]}).fetchall()
     columns = tuple(Column(*column) for generated, *column in found_columns if not generated)
-    found = Table._make((*row, columns, [column[1] for column in found_columns if column[0]], {}, [], 0))
+    found = Table._make((*row, columns, [column[1] for column in found_columns if column[0]], {}, [], []))
     if found.kind == "p" or found.membership == 0:
-        found = found._replace(horizon=conn.scalar(_HORIZON), leaves=read_leaves(conn, found.oid))
+        found = found._replace(running_xids=conn.scalar(_RUNNING), leaves=read_leaves(conn, found.oid))
     if found.kind == "p":
         keys = conn.execute(_PARTITION_COLUMNS, [[found.oid, *found.descendants]])
         found.partitioned_by.extend(name for (name,) in keys)

@@ -59,16 +59,15 @@ def unstreamed_rows(slot_state: SlotState, catalog: Catalog) -> Iterator[NeedsOp
             yield NeedsOperator(
                 Reason.UNSTREAMED_ROWS,
                 f"{', '.join(names)} may hold rows of outbox {outbox.name} that never passed through the WAL: it was "
-                "attached with rows in it, or rewritten by ALTER TABLE, as SET LOGGED does. Unless they are not "
-                "wanted, send those that Kafka lacks with `relayd verify --repair`. "
-                f"Then run `{trust_command(names)}`.",
+                "attached with rows in it, or rewritten by ALTER TABLE, as SET LOGGED does. `relayd recover` "
+                f"sends those that Kafka lacks. If none is missing or wanted, run `{trust_command(names)}`.",
             )
         if table and (names := sorted(leaf.name for leaf in partitions.detached(outbox, table).values())):
             yield NeedsOperator(
                 Reason.UNSTREAMED_ROWS,
                 f"{', '.join(names)} may have been written to during DETACH CONCURRENTLY, and Postgres leaves such "
-                "rows out of the stream. To send them, attach it again and run `relayd verify --repair`. Then, or "
-                f"if it had no writers, run `{trust_command(names)}`. With SELECT on the partitions, relayd can tell.",
+                "rows out of the stream. To send them, attach it again and run `relayd recover`. If it had no "
+                f"writers, run `{trust_command(names)}`; with SELECT on partitions, relayd can tell that next time.",
             )
 
 

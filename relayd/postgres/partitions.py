@@ -52,27 +52,28 @@ SELECT FROM pg_depend d JOIN pg_attribute a ON attrelid = objid AND attnum = 1
 WHERE classid = 'pg_class'::regclass AND objid = %s::oid AND deptype = 'i' AND NOT d.xmin = a.xmin
 """
 
-# pg_repack copies the rows before the transaction that swaps the files. ALTER TABLE does both in one.
+# pg_repack copies the rows before the transaction that swaps the files. ALTER TABLE does both in one, and a VACUUM FULL
+# after it moves relfrozenxid past them.
 _ROWS_FROM_REPACK = """
-SELECT FROM pg_extension, pg_index i WHERE extname = 'pg_repack' AND indrelid = {oid} AND indisunique
-AND (SELECT xmin {rows} ORDER BY age(xmin) DESC LIMIT 1)
-    <> ALL (SELECT xmin FROM pg_class WHERE oid IN ({oid}, indexrelid))
+SELECT FROM pg_extension, pg_index, pg_class c, (SELECT xmin AS oldest {rows} ORDER BY age(xmin) DESC LIMIT 1) copied
+WHERE extname = 'pg_repack' AND c.oid = {oid} AND indrelid = c.oid AND indisunique AND age(oldest) <= age(relfrozenxid)
+AND oldest <> ALL (SELECT xmin FROM pg_class WHERE oid IN (c.oid, indexrelid))
 """
 
-# DETACH CONCURRENTLY leaves the bounds behind as a CHECK constraint, unless they are a hash or one implies them.
+# A table that has rows and may have been detached concurrently, which leaves its bounds behind as a CHECK constraint
+# unless they are a hash. Gives its name, and whether it has a writer now.
 _DETACHED = """
-WITH pending AS (SELECT xmin FROM pg_inherits WHERE inhrelid = ANY (%(path)s::oid[]) AND inhdetachpending),
-checks AS (SELECT xmin FROM pg_constraint WHERE conrelid = %(oid)s::oid AND contype = 'c'
-           AND conname NOT IN (SELECT conname FROM pg_constraint WHERE conrelid = %(root)s::oid))
 SELECT format('%%s.%%I', relnamespace::regnamespace, relname),
-       EXISTS (SELECT FROM pending p WHERE
-           EXISTS (SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()
-                   AND age(backend_xmin) >= age(p.xmin))
-           OR EXISTS (SELECT FROM pg_locks WHERE relation = c.oid AND mode = 'RowExclusiveLock')),
-       EXISTS (TABLE pending) OR EXISTS (SELECT FROM checks WHERE {recent}),
-       EXISTS (TABLE checks)
-           OR EXISTS (SELECT FROM pg_partitioned_table WHERE partrelid = ANY (%(path)s::oid[]) AND partstrat = 'h')
-FROM pg_class c WHERE oid = %(oid)s::oid
+       EXISTS (SELECT FROM pg_locks WHERE relation = c.oid AND mode = 'RowExclusiveLock')
+FROM pg_class c WHERE oid = %(oid)s::oid AND pg_relation_size(oid) > 0 AND (%(pending)s
+    OR EXISTS (SELECT FROM pg_partitioned_table WHERE partrelid = ANY (%(path)s::oid[]) AND partstrat = 'h')
+    OR EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND contype = 'c'
+               AND conname NOT IN (SELECT conname FROM pg_constraint WHERE conrelid = %(root)s::oid)))
+"""
+
+# A transaction that is still running has written none of the rows that can be seen.
+_HORIZON = """
+SELECT least(%s, min(xid)) FROM unnest(%s::bigint[]) xid WHERE pg_xact_status(xid::text::xid8) <> 'in progress'
 """
 
 
@@ -92,7 +93,12 @@ def changed(outbox: OutboxState, table: Table) -> dict[int, Leaf]:
 
 
 def removed(outbox: OutboxState, table: Table) -> dict[int, Leaf]:
-    return {oid: leaf for oid, leaf in outbox.leaves.items() if not (oid in table.leaves or leaf.detached)}
+    """A leaf that is detached concurrently is listed when that begins, and again when it has ended."""
+    return {
+        oid: leaf
+        for oid, leaf in outbox.leaves.items()
+        if not (oid in table.leaves or leaf.detached or (leaf.detaching_since and oid in table.descendants))
+    }
 
 
 def doubted(outbox: OutboxState, table: Table) -> dict[int, Leaf]:
@@ -192,11 +198,19 @@ def _not_in_slot(
 
 
 def review(
-    conn: Connection, settings: Settings, slot_state: SlotState, catalog: Catalog, horizons: Mapping[str, int]
+    conn: Connection,
+    settings: Settings,
+    slot_state: SlotState,
+    catalog: Catalog,
+    running: Mapping[str, list[int]],
 ) -> None:
-    """Store each changed leaf as accepted or doubted. Only the leader may call this."""
+    """Store each changed leaf as accepted or doubted. Only the leader may call this.
+
+    `running` has each outbox's `Table.running_xids` from before the change, if this relay saw that.
+    """
     for outbox, table in to_review(slot_state, catalog):
-        horizon = max(horizons.get(outbox.name, 0), slot_state.delivered_xid)
+        xids = running.get(outbox.name) or [slot_state.delivered_xid]
+        horizon = conn.scalar(_HORIZON, [xids[0], xids[1:]])
         not_in_slot = partial(_not_in_slot, settings, conn, slot_state, outbox.name, table)
         rows = {
             oid: Ordered(table, None).select(where=[_in_leaf(conn, oid)])
@@ -205,25 +219,20 @@ def review(
         unclear = not_in_slot(rows) if rows else set()
         leaves = {oid: replace(leaf, doubted=oid in unclear) for oid, leaf in changed(outbox, table).items()}
         gone = removed(outbox, table)
-        for oid, leaf in list(gone.items()):
+        for oid, leaf in gone.items():
             path = [table.oid, *(int(step.partition(":")[0]) for step in leaf.attachment.split())]
-            query = _DETACHED.format(recent=_recent(horizon)).encode()
-            found = conn.execute(query, {"oid": oid, "root": table.oid, "path": path}).fetchone()
-            if found is None or leaf.doubted:  # dropped, or detached by an operator who gave its rows up
+            pending = oid in table.descendants
+            about = {"oid": oid, "root": table.oid, "path": path, "pending": pending}
+            if leaf.doubted:  # the operator has given its rows up
                 continue
-            name, has_writers, surely_concurrent, maybe_concurrent = found
-            recent = Ordered(table._replace(name=name), None).select(where=[_recent(horizon)])
-            readable, size = conn.one(
-                "SELECT has_table_privilege(%s::oid, 'SELECT'), pg_relation_size(%s::oid)", [oid, oid]
-            )
-            if has_writers:
-                del gone[oid]  # until the next review
-            elif (
-                size and (surely_concurrent or (maybe_concurrent and readable)) and not_in_slot({oid: recent})
-            ):
-                leaves[oid] = replace(leaf, name=name, doubted=True, detached=True)
-        if leaves or gone:
-            save(conn, slot_state.slot, outbox.name, leaves, gone)
+            if pending:
+                leaves[oid] = replace(leaf, detaching_since=max(min(xids), 1))
+            for name, has_writer in conn.execute(_DETACHED, about).fetchall():
+                recent = _recent(leaf.detaching_since or horizon)
+                query = Ordered(table._replace(name=name), None).select(where=[recent])
+                if (pending and has_writer) or not_in_slot({oid: query}):
+                    leaves[oid] = replace(leaf, name=name, doubted=True, detached=True)
+        save(conn, slot_state.slot, outbox.name, leaves, gone)
 
 
 def save(

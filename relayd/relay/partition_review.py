@@ -6,7 +6,7 @@ from relayd.postgres.schema import require_set_up
 from relayd.relay.job import Job
 from relayd.relay.monitor import Monitor, Observation
 from relayd.relay.state import RelayState
-from relayd.relay.tasks import Task, Worker, sleep
+from relayd.relay.tasks import Task, Worker
 
 
 class PartitionReview(Job):
@@ -15,19 +15,18 @@ class PartitionReview(Job):
         self._monitor = monitor
         self._worker = Worker("partitions", state.wakeup)
         self._due = False
-        self._horizons: dict[str, int] = {}  # by outbox, from the last observation without a change
+        self._running: dict[str, list[int]] = {}  # by outbox, from the last observation without a change
 
     def observe(self, observation: Observation) -> None:
         self._due = observation.partitions_changed
         if not self._due:
-            self._horizons = {name: t.horizon for name, t in observation.catalog.tables.items() if t}
+            self._running = {name: t.running_xids for name, t in observation.catalog.tables.items() if t}
 
     def run(self) -> Task[None]:
         while True:
             if self._due:
                 yield from self._worker.run(self.review)
                 self._due = False
-                yield from sleep(0.1)  # a detach may still be waiting for its writers
                 self._monitor.poke()
             yield
 
@@ -36,7 +35,7 @@ class PartitionReview(Job):
         settings = self._state.settings
         with self._state.connect(3600) as conn:
             slot_state = require_set_up(conn, settings.postgres.slot)
-            partitions.review(conn, settings, slot_state, read_catalog(conn, settings), self._horizons)
+            partitions.review(conn, settings, slot_state, read_catalog(conn, settings), self._running)
 
     def close(self) -> None:
         self._worker.close()

@@ -47,6 +47,8 @@ log = structlog.get_logger()
 FLAG = "--accept-unknown"
 _UNDER_WAY = "`relayd recover` has begun and not ended. If it is no longer running, run it again."
 _MAYBE_MISSED = key_order.UNCONFIRMED | key_order.UNDATED
+# Unlike a lost slot, these gaps can skip an event and still deliver a later one.
+_HIDING = (Reason.PUBLICATION_CHANGED, Reason.TABLE_CHANGED, Reason.UNSTREAMED_ROWS)
 _STREAMING = 1.0  # seconds for which a relay must stream to count as healthy
 
 
@@ -127,9 +129,6 @@ def _find_gaps(
 ) -> CheckpointRecord | None:
     """Report whatever would halt a relay. Returns Kafka's checkpoint, if there is a usable one."""
     faults = list(drift.faults(settings, slot_state, catalog))
-    # Recovery sends the rows of a doubted partition along with the rest.
-    if faults and faults[0].reason.effect is Effect.RECOVER:
-        faults = [fault for fault in faults if fault.reason != Reason.UNSTREAMED_ROWS]
     for fault in faults:
         if fault.reason.effect is not Effect.RECOVER:
             raise fault
@@ -177,9 +176,8 @@ class _Run:
         settings, unknowns = self._settings, self._report.unknowns
         drift.require_mappable(settings, catalog)
         checkpoint = committed.checkpoint if committed else self._slot_state.checkpoint
-        # Unlike a lost slot, these gaps can skip an event and still deliver a later one.
-        gaps = drift.gaps(settings, self._slot_state, catalog)
-        hidden = any(gap.reason in (Reason.PUBLICATION_CHANGED, Reason.TABLE_CHANGED) for gap in gaps)
+        gaps = drift.faults(settings, self._slot_state, catalog)
+        hidden = any(gap.reason in _HIDING for gap in gaps)
         had_events = bool(self._slot_state.delivered_xid or (checkpoint and checkpoint.commit_lsn))
         for outbox in self._slot_state.outboxes:
             config, table = settings.outboxes.get(outbox.name), catalog.tables.get(outbox.name)

@@ -53,6 +53,7 @@ class _Look:
     slot: tuple[int, int] | None
     report: Report
     submit: Callable[[str, Agree], None]
+    unstreamed: bool  # the relay is halted on rows that the stream lacks
 
 
 @contextmanager
@@ -76,7 +77,7 @@ def _look(settings: Settings, row_filter: RowFilter, *, sending: bool) -> Iterat
                 f"No relay has run with an outbox called {min(unjoined)} yet. Use the relay's config.",
             )
         fault = next(drift.faults(settings, slot_state, catalog), None)
-        if fault and fault.reason == Reason.UNSTREAMED_ROWS:  # the slot is sound, and a repair is the fix
+        if unstreamed := bool(fault and fault.reason == Reason.UNSTREAMED_ROWS):  # the slot is sound
             report.notes.append(f"The relay is halted. {fault}")
             fault = None
         if fault and (sending or None in catalog.tables.values()):
@@ -105,7 +106,7 @@ def _look(settings: Settings, row_filter: RowFilter, *, sending: bool) -> Iterat
                 conn, settings, slot_state, catalog.tables, ordered=sending
             ) as reconciliation:
                 _check_routes(reconciliation, report, sending=sending)
-                yield _Look(reconciliation, lsns, report, submit)
+                yield _Look(reconciliation, lsns, report, submit, unstreamed)
 
 
 def _check_routes(reconciliation: Reconciliation, report: Report, *, sending: bool) -> None:
@@ -144,8 +145,15 @@ def verify(settings: Settings, row_filter: RowFilter, limit: int | None, repair:
         findings, obstacles = Discrepancies(limit), Discrepancies(limit)
         comparison = reconciliation.compare(row_filter, "all" if repair else "chosen", slot=look.slot)
         for history in comparison.histories():
+            behind_slot = False
             for event, row in chosen_events(history):
                 report.counts[event.verdict] += 1
+                behind_slot |= look.unstreamed and event.verdict == key_order.IN_FLIGHT
+                if repair and behind_slot and event.verdict == key_order.MISSING:
+                    raise CommandError(
+                        "A missing event would overtake an older one of its key that is still in the slot. "
+                        "Nothing was sent. Run `relayd recover`, which sends both in order."
+                    )
                 if event.verdict in key_order.DAMAGE:
                     findings.add(event.verdict, row, event)
                 if event.repeats:

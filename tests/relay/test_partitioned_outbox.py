@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,6 +32,10 @@ def ids(database):
 def attach(table, year, until=None):
     bounds = f"FROM ('{year}-01-01') TO ({until or repr(f'{year + 1}-01-01')})"
     return f"ALTER TABLE outbox ATTACH PARTITION {table} FOR VALUES {bounds}"
+
+
+def detaching(database):
+    return database.value("SELECT bool_or(inhdetachpending) FROM pg_inherits")
 
 
 def doubted(relay):
@@ -96,11 +99,14 @@ def test_an_unlogged_load_halts_it_and_other_rewrites_do_not(database, relayd, r
     database.sql(f"CREATE INDEX by_time ON {leaf} (created_at)")
     relay = relayd(database, PRUNING).start()
     delivered = []
+    bystander = database.connect(autocommit=False)  # an open transaction, older than every row
+    bystander.execute("SELECT pg_current_xact_id()")
     for rewrite in [f"TRUNCATE {leaf}", f"VACUUM FULL {leaf}", f"CLUSTER {leaf} USING by_time"]:
         delivered.append(database.emit(created_at="2999-01-01"))
         database.wait_confirmed()
         database.sql(rewrite)
     database.wait_confirmed()
+    bystander.close()
     assert relay.metric("relayd_errors_total") == 0
 
     with database.connect(autocommit=False) as conn:
@@ -154,30 +160,51 @@ def test_rows_written_during_a_concurrent_detach_halt_it(database, relayd, read)
     relay = relayd(database, {"outboxes": {"default": {"order_by": "created_at"}}}).start()
     events = [database.emit("old", created_at=LONG_AGO)]
     database.wait_confirmed()
-    database.sql("ALTER TABLE outbox DETACH PARTITION idle CONCURRENTLY")
+    with ThreadPoolExecutor() as pool, database.connect(autocommit=False) as reader:
+        reader.execute("TABLE outbox")  # as pg_dump would; the detach waits for it, and the relay does not
+        detach = pool.submit(database.sql, "ALTER TABLE outbox DETACH PARTITION idle CONCURRENTLY")
+        wait_until(lambda: detaching(database), "it has begun")
+        events.append(database.emit("k", created_at="2002-01-01"))
+        database.wait_confirmed()
+    detach.result()
     database.wait_confirmed()
     assert relay.metric("relayd_errors_total") == 0
 
     with ThreadPoolExecutor() as pool, database.connect(autocommit=False) as conn:
         conn.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-        events.append(database.emit("k", created_at="2002-01-01", connection=conn))
+        conn.execute("SELECT FROM outbox WHERE false")
         detach = pool.submit(database.sql, "ALTER TABLE outbox DETACH PARTITION busy CONCURRENTLY")
-        wait_until(
-            lambda: database.value("SELECT bool_or(inhdetachpending) FROM pg_inherits"), "it has begun"
-        )
-        time.sleep(1.5)  # the relay reviews the partition meanwhile
+        wait_until(lambda: detaching(database), "it has begun")
+        database.wait_confirmed()  # the relay has reviewed the partition, and found no writer
         events.append(database.emit("k", created_at="2002-01-02", connection=conn))
     detach.result()
 
     assert relay.wait_halted() == ["unstreamed_rows"]
-    assert events[2] not in [record.id for record in read(database.topic)]
-    assert database.confirmed() < database.wal_position()
-    trust = trust_command(relay)
+    assert [record.id for record in read(database.topic)] == events[:2]
     database.sql(attach("busy", 2002, "MAXVALUE"))
-    relay.cli("verify", "--repair", "--yes")
-    relay.cli(*trust)
+    relay.cli("recover", "--yes")
     relay.wait_ready()
     assert [record.id for record in read(database.topic, 3)] == events
+
+
+def test_a_row_that_bypassed_the_wal_does_not_overtake_one_in_the_slot(partitioned, relayd, read, delivery):
+    database = partitioned
+    relay = relayd(database, {"outboxes": {"default": {"order_by": "created_at"}}}).start()
+    events = [database.emit("k", created_at="2000-01-01")]
+    database.wait_confirmed()
+    relay.stop()
+    events.append(database.emit("k", created_at="2000-01-02"))
+    database.sql("CREATE TABLE filled (LIKE outbox)")
+    events.append(database.emit("k", table="filled", created_at=LONG_AGO))
+    database.sql(attach("filled", 2001))
+    events.append(database.emit("k", created_at="2003-01-01"))
+    assert "unstreamed_rows" in relay.refuse_to_start()
+
+    assert "would overtake" in relay.cli("verify", "--repair", "--yes", expect=1).stderr
+    relay.cli("recover", "--yes")
+    relay.start()
+    database.wait_confirmed()
+    assert [record.id for record in read(database.topic, 4)] == events
 
 
 def test_a_partition_that_comes_back_with_rows_halts_it_until_it_is_detached(partitioned, relayd):
