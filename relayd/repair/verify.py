@@ -1,5 +1,6 @@
 """Verifying, repairing and replaying, beside whichever relay is running."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -130,6 +131,12 @@ def _is_damaged(event: KeyEvent) -> bool:
     return event.verdict in key_order.DAMAGE and bool(event.row and event.row.flags & key_order.CHOSEN)
 
 
+def _would_overtake(history: KeyHistory) -> bool:
+    in_flight = (e.row.rank for e in history.waiting if e.row and e.verdict == key_order.IN_FLIGHT)
+    oldest = min(in_flight, default=math.inf)
+    return any(e.row and e.row.rank > oldest for e in history.events if e.verdict == key_order.MISSING)
+
+
 def _plan_key(reconciliation: Reconciliation, events: Run[KeyEvent], obstacles: Discrepancies) -> None:
     first = next(iter(events)).row
     assert first is not None
@@ -145,19 +152,17 @@ def verify(settings: Settings, row_filter: RowFilter, limit: int | None, repair:
         findings, obstacles = Discrepancies(limit), Discrepancies(limit)
         comparison = reconciliation.compare(row_filter, "all" if repair else "chosen", slot=look.slot)
         for history in comparison.histories():
-            behind_slot = False
             for event, row in chosen_events(history):
                 report.counts[event.verdict] += 1
-                behind_slot |= look.unstreamed and event.verdict == key_order.IN_FLIGHT
-                if repair and behind_slot and event.verdict == key_order.MISSING:
-                    raise CommandError(
-                        "A missing event would overtake an older one of its key that is still in the slot. "
-                        "Nothing was sent. Run `relayd recover`, which sends both in order."
-                    )
                 if event.verdict in key_order.DAMAGE:
                     findings.add(event.verdict, row, event)
                 if event.repeats:
                     findings.add(key_order.REPEATED, row, event)
+            if repair and look.unstreamed and _would_overtake(history):
+                raise CommandError(
+                    "A missing event would overtake an older one of its key that is still in the slot. "
+                    "Nothing was sent. Run `relayd recover`, which sends both in order."
+                )
             if repair and (events := history.onwards_from(_is_damaged, key_order.is_due)):
                 _plan_key(reconciliation, events, obstacles)
         _sum_up(look, row_filter, obstacles)

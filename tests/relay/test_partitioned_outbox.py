@@ -182,6 +182,7 @@ def test_rows_written_during_a_concurrent_detach_halt_it(database, relayd, read)
     assert relay.wait_halted() == ["unstreamed_rows"]
     assert [record.id for record in read(database.topic)] == events[:2]
     database.sql(attach("busy", 2002, "MAXVALUE"))
+    database.sql(attach("idle", 2001))  # or its event is one that no row accounts for
     relay.cli("recover", "--yes")
     relay.wait_ready()
     assert [record.id for record in read(database.topic, 3)] == events
