@@ -90,4 +90,5 @@ class CheckpointRecord(msgspec.Struct, frozen=True, kw_only=True):
     epoch: int = 0  # of the relay that wrote it; one from a lower epoch is late, wherever it stands
     instance: str = ""  # of the Postgres server that was read
     revision: int = 0  # of the slot state there; a lower one means that the database was restored
+    horizon: int = 0  # earlier transactions had ended before any change to a partition that is not yet reviewed
     observed_at: float = 0  # when the relay last heard from that server

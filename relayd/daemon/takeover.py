@@ -66,6 +66,7 @@ class Takeover:
             epoch=self.epoch,
             instance=self.identity.instance,
             revision=require_set_up(conn, slot).revision,
+            horizon=stored.horizon if stored and stored.instance == self.identity.instance else 0,
             observed_at=time.time(),
         )
         state.epoch = self.epoch

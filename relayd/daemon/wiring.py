@@ -67,7 +67,7 @@ def run_session(
             jobs.extend(parts.enter_context(closing(job)) for job in new)
 
         if mode is Mode.STREAM:
-            add(review := PartitionReview(state, monitor))
+            add(review := PartitionReview(state, monitor, first.horizon))
             review.review()
             require_no_drift(settings, require_set_up(conn, slot), read_catalog(conn, settings))
             takeover.start_routes(routes)

@@ -85,6 +85,11 @@ class Catalog(NamedTuple):
     tables: dict[str, Table | None]  # by outbox; none for an outbox of messages
 
     @property
+    def horizon(self) -> int:
+        """Earlier transactions had ended before any partition was read. 0 if there are none."""
+        return min((xid for table in self.tables.values() if table for xid in table.running_xids), default=0)
+
+    @property
     def lag_bytes(self) -> int | None:
         """The WAL that is not yet confirmed."""
         return None if self.slot is None else max(self.server.flushed_lsn - self.slot.confirmed_lsn, 0)

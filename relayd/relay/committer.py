@@ -77,9 +77,10 @@ class Committer:
         while self._checkpoint_wanted or self.committing_since:
             yield
 
-    def observed(self, revision: int) -> None:
-        """Postgres has just answered, with this revision of the slot state."""
-        self._template = replace(self._template, revision=revision, observed_at=time.time())
+    def observed(self, revision: int, horizon: int) -> None:
+        """Postgres has just answered. These go into the next checkpoint."""
+        horizon = horizon or self._template.horizon
+        self._template = replace(self._template, revision=revision, horizon=horizon, observed_at=time.time())
 
     def run(self, in_backlog: Callable[[], bool]) -> Task[None]:
         for _ in zip(self._commit_batches(), self._write_checkpoints(), strict=True):

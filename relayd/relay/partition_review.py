@@ -10,12 +10,13 @@ from relayd.relay.tasks import Task, Worker
 
 
 class PartitionReview(Job):
-    def __init__(self, state: RelayState, monitor: Monitor) -> None:
+    def __init__(self, state: RelayState, monitor: Monitor, horizon: int) -> None:
         self._state = state
         self._monitor = monitor
         self._worker = Worker("partitions", state.wakeup)
         self._due = False
-        self._running: dict[str, list[int]] = {}  # by outbox, from the last observation without a change
+        # By outbox, from the last observation without a change.
+        self._running = {name: [horizon] for name in state.settings.outboxes if horizon}
 
     def observe(self, observation: Observation) -> None:
         self._due = observation.partitions_changed

@@ -138,7 +138,7 @@ class Session:
         slot_state, catalog = latest.slot_state, latest.catalog
         if not slot_state or (catalog.server.leader_pid, slot_state.epoch) != self.leader:
             raise Transient(Reason.DEPOSED, "This relay no longer holds the slot on the primary.")
-        self.committer.observed(slot_state.revision)
+        self.committer.observed(slot_state.revision, 0 if latest.partitions_changed else catalog.horizon)
         for job in self.jobs:
             job.observe(latest)
         if self.consumer:

@@ -107,6 +107,13 @@ def test_an_unlogged_load_halts_it_and_other_rewrites_do_not(database, relayd, r
         database.sql(rewrite)
     database.wait_confirmed()
     bystander.close()
+    database.sql(f"TRUNCATE {leaf}")
+    delivered.append(database.emit(created_at="2999-01-01"))
+    database.wait_confirmed()
+    assert relay.metric("relayd_errors_total") == 0
+    relay.stop()
+    database.sql(f"VACUUM FULL {leaf}")
+    relay.start()
     assert relay.metric("relayd_errors_total") == 0
 
     with database.connect(autocommit=False) as conn:
@@ -122,7 +129,7 @@ def test_an_unlogged_load_halts_it_and_other_rewrites_do_not(database, relayd, r
     assert "unstreamed_rows" in relay.refuse_to_start()
     assert loaded in ids(database)
     assert [record.id for record in read(database.topic)] == delivered
-    assert report(relay, "verify", expect=1)["counts"] == {"delivered": 2, "missing": 1}
+    assert report(relay, "verify", expect=1)["counts"] == {"delivered": 1, "missing": 1}
 
 
 @pytest.mark.core
