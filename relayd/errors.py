@@ -104,13 +104,13 @@ class Reason(StrEnum):
 
 
 # These halts stop the stream but leave the dead-letter store sound, so it can still be redriven.
-STREAM_ONLY = {
+REDRIVE_ALLOWED = {
     Reason.SLOT_LOST, Reason.SLOT_MOVED, Reason.PUBLICATION_CHANGED, Reason.SYNCHRONOUS_STANDBY, Reason.TABLE_CHANGED,
     Reason.TABLE_MISSING, Reason.TABLE_UNUSABLE, Reason.MOVING_ROWS, Reason.UNSTREAMED_ROWS,
 }  # fmt: skip
 
-RECOVER = "Run `relayd recover` to find what was missed, send it, and carry on."
-RECOVER_OR_COPY = (
+RECOVER_ADVICE = "Run `relayd recover` to find what was missed, send it, and carry on."
+COPY_ADVICE = (
     "If this server replaces the old one, run `relayd recover` to find what was missed, send it, and carry on. "
     "If it is a copy and the original is still in use, run `relayd teardown --force` here, which leaves the "
     "original alone, and give this relay other topics or another Kafka cluster."

@@ -86,7 +86,7 @@ class AckTracker:
         self.acked: Batch | None = None  # all acknowledged batches, as one
         self.committing: Batch | None = None
         self.checkpoint = checkpoint  # of what is committed
-        self.checkpointed = checkpoint  # the newest that Kafka has
+        self.kafka_checkpoint = checkpoint  # the newest that Kafka has
         self.added_lsn = self.delivered_lsn = self.confirmed_lsn = confirmed_lsn
         self.bytes = 0  # of memory that the batches hold
         self.added = self.committed = 0  # counts of batches
@@ -138,7 +138,7 @@ class AckTracker:
 
     def note_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Kafka has it."""
-        self.checkpointed = checkpoint
+        self.kafka_checkpoint = checkpoint
 
     def confirm(self, validated_lsn: int, standby_lsn: int) -> int:
         """The position to confirm, given how far the catalog is validated and the standbys have the log."""
@@ -146,7 +146,7 @@ class AckTracker:
         while waiting and waiting[0][1] <= standby_lsn:
             waiting.popleft()
         safe = waiting[0][0] if waiting else self.delivered_lsn
-        self.confirmed_lsn = max(self.confirmed_lsn, min(safe, validated_lsn, self.checkpointed.lsn))
+        self.confirmed_lsn = max(self.confirmed_lsn, min(safe, validated_lsn, self.kafka_checkpoint.lsn))
         return self.confirmed_lsn
 
     def uncommitted(self) -> list[Batch]:

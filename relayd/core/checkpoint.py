@@ -6,7 +6,7 @@ The slot alone cannot say this: it counts whole transactions, and it moves backw
 import msgspec
 
 from relayd.core.lsn import TimelineHistory, format_lsn
-from relayd.errors import RECOVER_OR_COPY, NeedsOperator, Reason
+from relayd.errors import COPY_ADVICE, NeedsOperator, Reason
 
 CHECKPOINT_VERSION = 2
 
@@ -38,7 +38,7 @@ class Forked(NeedsOperator):
             Reason.FORKED,
             f"Postgres does not have the history that was relayed: {found}. It was restored or copied, or failed "
             f"over to a standby that was behind, so Kafka may hold events that it never had.",
-            RECOVER_OR_COPY,
+            COPY_ADVICE,
         )
 
 
@@ -90,5 +90,7 @@ class CheckpointRecord(msgspec.Struct, frozen=True, kw_only=True):
     epoch: int = 0  # of the relay that wrote it; one from a lower epoch is late, wherever it stands
     instance: str = ""  # of the Postgres server that was read
     revision: int = 0  # of the slot state there; a lower one means that the database was restored
-    horizon: int = 0  # earlier transactions had ended before any change to a partition that is not yet reviewed
+    horizon: int = (
+        0  # earlier transactions had ended before any change to a partition that is not yet reviewed
+    )
     observed_at: float = 0  # when the relay last heard from that server

@@ -11,7 +11,7 @@ import structlog
 
 from relayd.core.checkpoint import Forked
 from relayd.daemon.wiring import Mode, run_session
-from relayd.errors import STREAM_ONLY, ConfigError, Fault, NeedsOperator, Reason, Transient
+from relayd.errors import REDRIVE_ALLOWED, ConfigError, Fault, NeedsOperator, Reason, Transient
 from relayd.kafka import cursor_topic
 from relayd.kafka.admin import Cluster
 from relayd.postgres import migrations
@@ -84,7 +84,7 @@ class Supervisor:
         if not state.was_ready:
             raise fault
         state.halt(fault if isinstance(fault, NeedsOperator) else NeedsOperator(Reason.CONFIG, str(fault)))
-        if state.halted in STREAM_ONLY:
+        if state.halted in REDRIVE_ALLOWED:
             self._attempt(self._redrive_while_halted)
 
     def _note_retry(self, fault: Transient) -> None:

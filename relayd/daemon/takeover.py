@@ -57,7 +57,7 @@ class Takeover:
             if stored and stored.checkpoint.timeline != resume.timeline:
                 drop_positions(conn, slot)
             if slot_state.delivery != settings.delivery:
-                fencing.write_checkpoint(conn, slot, resume)
+                fencing.save_checkpoint(conn, slot, resume)
 
         first = CheckpointRecord(
             generation=slot_state.generation,

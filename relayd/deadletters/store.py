@@ -20,7 +20,7 @@ from relayd.deadletters.redrive import Page
 from relayd.errors import Effect, Reason, Transient
 from relayd.mapping.row import TableSchema
 from relayd.postgres.connection import Connection
-from relayd.postgres.fencing import fenced, write_checkpoint
+from relayd.postgres.fencing import fenced, save_checkpoint
 from relayd.postgres.schema import update_slot
 
 PAGE_EVENTS, PAGE_BYTES = 5000, 8 << 20
@@ -151,7 +151,7 @@ class Store:
                 # When the stream is read again it skips these events, so none is stored a second time.
                 update_slot(conn, self._slot, last_letter=changes.added[-1].id)
                 if checkpoint:
-                    write_checkpoint(conn, self._slot, checkpoint)
+                    save_checkpoint(conn, self._slot, checkpoint)
         return self._replicated(conn)
 
     def _replace(self, conn: Connection, ids: list[int], letters: Iterable[DeadLetter]) -> None:

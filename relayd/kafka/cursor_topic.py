@@ -15,7 +15,7 @@ from confluent_kafka import Consumer, KafkaError, TopicPartition
 from relayd.core.checkpoint import CHECKPOINT_VERSION, CheckpointRecord
 from relayd.core.dead_letter import Rejection
 from relayd.core.partition_queues import TopicInfo
-from relayd.errors import RECOVER, NeedsOperator, Reason, Transient
+from relayd.errors import RECOVER_ADVICE, NeedsOperator, Reason, Transient
 from relayd.kafka.admin import CURSOR_TOPIC_PREFIX, Cluster
 from relayd.kafka.clients import Diagnostics, consumer_settings
 from relayd.kafka.consumer import offsets
@@ -161,7 +161,7 @@ def _decode(value: bytes, address: CursorAddress) -> CheckpointRecord:
         raise NeedsOperator(
             Reason.CURSOR_LOST,
             f"The checkpoint in topic {address.topic} is not one that relayd wrote.",
-            RECOVER,
+            RECOVER_ADVICE,
         ) from None
     raise NeedsOperator(
         Reason.SCHEMA_VERSION,

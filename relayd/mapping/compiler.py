@@ -27,11 +27,11 @@ from relayd.mapping.model import (
     Encode,
     Expression,
     First,
-    Lookup,
     Member,
     Name,
     Object,
     Text,
+    ValueMap,
     constant,
     describe,
 )
@@ -197,7 +197,7 @@ class Compiler:
                     functions.capture, source, pattern=expression.pattern, result=expression.result, what=what
                 )
                 return self._found(code, strict, f"{what} does not match the pattern")
-            case Lookup():
+            case ValueMap():
                 table = {
                     value: result.encode()
                     for written, result in expression.table

@@ -72,7 +72,7 @@ class Capture(Node):
 
 
 @dataclass(frozen=True)
-class Lookup(Node):
+class ValueMap(Node):
     source: "Expression"
     table: tuple[tuple[str, str], ...]
 
@@ -99,7 +99,9 @@ class Debezium(Node):
     decimal: DecimalMode = "precise"
 
 
-Expression: TypeAlias = Name | Member | Text | First | Object | Decode | Capture | Lookup | Encode | Debezium
+Expression: TypeAlias = (
+    Name | Member | Text | First | Object | Decode | Capture | ValueMap | Encode | Debezium
+)
 
 
 @dataclass(frozen=True)

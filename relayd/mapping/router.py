@@ -22,13 +22,13 @@ from relayd.mapping.model import (
     Expression,
     First,
     Header,
-    Lookup,
     Mapping,
     Name,
     Route,
     SchemaCheck,
     Shape,
     Text,
+    ValueMap,
     constant,
     unconverted,
 )
@@ -291,7 +291,7 @@ class _RouteWriter:
             case Text():
                 fields = [part for part in expression.parts if not isinstance(part, bytes)]
                 return [i for field in fields for i in self._inputs(field)]
-            case Capture() | Lookup() | Encode(how="lower" | "upper"):
+            case Capture() | ValueMap() | Encode(how="lower" | "upper"):
                 return self._inputs(expression.source)
             case First():
                 inputs = [i for option in expression.options for i in self._inputs(option)]

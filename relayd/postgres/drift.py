@@ -8,7 +8,7 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from relayd.errors import RECOVER, RECOVER_OR_COPY, ConfigError, NeedsOperator, Reason
+from relayd.errors import COPY_ADVICE, RECOVER_ADVICE, ConfigError, NeedsOperator, Reason
 from relayd.mapping import type_oids
 from relayd.mapping.row import Column
 from relayd.postgres import partitions
@@ -46,7 +46,7 @@ def faults(settings: Settings, slot_state: SlotState | None, catalog: Catalog) -
                 Reason.TABLE_CHANGED,
                 f"For a time, rows written to {outbox.source} could not reach the stream: another table had its "
                 f"name, or it had an unlogged partition or an inheriting table.",
-                RECOVER,
+                RECOVER_ADVICE,
             )
     if slot_state:  # last: callers take the first fault, and `verify` and a one-shot relay ignore this one
         yield from unstreamed_rows(slot_state, catalog)
@@ -82,7 +82,7 @@ def other_cluster(slot_state: SlotState, system_id: str | None) -> NeedsOperator
         Reason.DIFFERENT_CLUSTER,
         f"Slot {slot_state.slot} was set up on the cluster with system id {slot_state.system_id}, and this is "
         f"{system_id}: the database was restored, copied or upgraded.",
-        RECOVER_OR_COPY,
+        COPY_ADVICE,
     )
 
 
@@ -138,7 +138,7 @@ def gaps(settings: Settings, slot_state: SlotState, catalog: Catalog) -> Iterato
         return
     if slot is None or slot.invalid:
         found = f"was invalidated ({slot.invalid})" if slot else "existed, and is now missing"
-        fix = RECOVER if slot else RECOVER_OR_COPY
+        fix = RECOVER_ADVICE if slot else COPY_ADVICE
         yield NeedsOperator(
             Reason.SLOT_LOST,
             f"Slot {slot_state.slot} {found}. A new slot would skip the events since then.",
@@ -156,7 +156,7 @@ def gaps(settings: Settings, slot_state: SlotState, catalog: Catalog) -> Iterato
         yield NeedsOperator(
             Reason.PUBLICATION_CHANGED,
             f"Publication {slot_state.publication} {found}, so Postgres leaves events out of the stream.",
-            RECOVER,
+            RECOVER_ADVICE,
         )
         return
     # A change of owner also changes the row's xmin, but loses no events.
@@ -168,7 +168,7 @@ def gaps(settings: Settings, slot_state: SlotState, catalog: Catalog) -> Iterato
             Reason.PUBLICATION_CHANGED,
             f"The options of publication {slot_state.publication} were altered, so inserts may have been left out "
             f"of the stream.",
-            RECOVER,
+            RECOVER_ADVICE,
         )
     names = match_outboxes(settings, slot_state, catalog)
     for outbox in slot_state.outboxes:
@@ -193,14 +193,14 @@ def _outbox_gaps(
             f"Outbox {name} was set up on {outbox.source}, and {config.table or config.messages} is not that "
             f"source: it was dropped, renamed, swapped or made again. If it was only renamed, put its new name "
             f"in outboxes.{name}.table. If not, events may be missing.",
-            f"{RECOVER} Or start afresh with {forget}.",
+            f"{RECOVER_ADVICE} Or start afresh with {forget}.",
         )
     elif table and outbox.membership not in (None, table.membership):
         yield NeedsOperator(
             Reason.TABLE_CHANGED,
             f"Table {table.name} {'was out of' if table.membership else 'has left'} publication "
             f"{settings.postgres.publication}, so inserts may have been left out of the stream.",
-            RECOVER,
+            RECOVER_ADVICE,
         )
 
 

@@ -42,7 +42,7 @@ def fenced(conn: Connection, slot: str, epoch: int) -> Iterator[None]:
         yield
 
 
-def write_checkpoint(conn: Connection, slot: str, checkpoint: Checkpoint) -> None:
+def save_checkpoint(conn: Connection, slot: str, checkpoint: Checkpoint) -> None:
     """A checkpoint that names no transaction updates only the progress.
 
     The stored one may name a transaction, which is needed to skip delivered events if the slot moves back.

@@ -12,7 +12,7 @@ from psycopg import pq, sql
 
 from relayd.core.pgoutput import status_update
 from relayd.core.read_pacer import BURST
-from relayd.errors import RECOVER, NeedsOperator, Reason, Transient
+from relayd.errors import RECOVER_ADVICE, NeedsOperator, Reason, Transient
 from relayd.postgres.connection import error_of
 from relayd.postgres.slot_lock import SlotLock
 
@@ -70,7 +70,9 @@ class Stream:
                 break
             refills += 1
         if self._warning:
-            raise NeedsOperator(Reason.PUBLICATION_CHANGED, f"Postgres warned: {self._warning}.", RECOVER)
+            raise NeedsOperator(
+                Reason.PUBLICATION_CHANGED, f"Postgres warned: {self._warning}.", RECOVER_ADVICE
+            )
         if self._over and not frames:
             raise _ended(self._result(1))
         if self._lost and not frames:
@@ -136,7 +138,9 @@ def _ended(result: pq.abc.PGresult | None) -> Exception:
         return Transient(Reason.POSTGRES, "Postgres ended the stream, as it does when it shuts down.")
     error = error_of(result)
     if error.diag.source_function == "get_publication_oid":  # the message may be in any language
-        return NeedsOperator(Reason.PUBLICATION_CHANGED, f"Postgres: {error.diag.message_primary}.", RECOVER)
+        return NeedsOperator(
+            Reason.PUBLICATION_CHANGED, f"Postgres: {error.diag.message_primary}.", RECOVER_ADVICE
+        )
     if isinstance(error, psycopg.errors.UndefinedObject | psycopg.errors.ObjectNotInPrerequisiteState):
         # The slot was dropped or invalidated since the catalog was read. The next drift check reports it.
         return Transient(Reason.POSTGRES, f"Postgres: {error.diag.message_primary}")

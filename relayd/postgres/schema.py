@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from relayd.core.checkpoint import Checkpoint
-from relayd.errors import RECOVER_OR_COPY, NeedsOperator, Reason
+from relayd.errors import COPY_ADVICE, NeedsOperator, Reason
 from relayd.postgres.catalog import Leaf
 from relayd.postgres.connection import Connection
 from relayd.postgres.rows import quoted
@@ -104,7 +104,7 @@ class SlotState(msgspec.Struct, frozen=True, kw_only=True):
         """The column holds a kind, a colon and a message."""
         kind, _, message = (self.gap or "").partition(": ")
         if kind == "forked":
-            return NeedsOperator(Reason.FORKED, message, RECOVER_OR_COPY)
+            return NeedsOperator(Reason.FORKED, message, COPY_ADVICE)
         return NeedsOperator(Reason.GAP, message) if kind else None
 
     @property

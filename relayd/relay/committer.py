@@ -54,7 +54,7 @@ class Committer:
         """Kafka already has `first`, the session's first checkpoint."""
         self.accepting = True  # whether records may be produced now
         self.last_letter = first.last_letter  # the id of the newest dead letter that is committed
-        self.committing_since: float | None = None  # while a checkpoint is on its way
+        self.checkpointing_since: float | None = None  # while a checkpoint is on its way
         self._state = state
         self._tracker = tracker
         self._producer = producer
@@ -71,10 +71,10 @@ class Committer:
         while self._tracker.committed < count:
             yield
 
-    def checkpointed(self) -> Task[None]:
+    def await_checkpoint(self) -> Task[None]:
         """Wait for a checkpoint that is made after this call."""
         self._checkpoint_wanted = True
-        while self._checkpoint_wanted or self.committing_since:
+        while self._checkpoint_wanted or self.checkpointing_since:
             yield
 
     def observed(self, revision: int, horizon: int) -> None:
@@ -96,18 +96,18 @@ class Committer:
     def _write_checkpoints(self) -> Task[None]:
         tracker, written_at = self._tracker, time.monotonic()
         while True:
-            interval = HEARTBEAT if tracker.checkpointed == tracker.checkpoint else CHECKPOINT_INTERVAL
+            interval = HEARTBEAT if tracker.kafka_checkpoint == tracker.checkpoint else CHECKPOINT_INTERVAL
             if self._checkpoint_wanted or time.monotonic() - written_at > interval:
                 yield from self._write(tracker.checkpoint, self.last_letter, {})
                 written_at = time.monotonic()
             yield
 
     def _write(self, checkpoint: Checkpoint, last_letter: int, redriven: dict[str, list[int]]) -> Task[None]:
-        self._checkpoint_wanted, self.committing_since = False, time.monotonic()
+        self._checkpoint_wanted, self.checkpointing_since = False, time.monotonic()
         record = replace(self._template, checkpoint=checkpoint, last_letter=last_letter, redriven=redriven)
         yield from self._producer.commit(record)
         self._tracker.note_checkpoint(checkpoint)
-        self.committing_since = None
+        self.checkpointing_since = None
 
     def _finish(self, batch: Batch, *, staged: bool) -> Task[None]:
         self._state.metrics.count_batch(batch)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from relayd.core.checkpoint import Checkpoint, CheckpointRecord, Forked, follow, resume_from
 from relayd.core.lsn import format_lsn, parse_lsn
-from relayd.errors import RECOVER, NeedsOperator, Reason
+from relayd.errors import RECOVER_ADVICE, NeedsOperator, Reason
 from relayd.kafka import cursor_topic
 from relayd.kafka.admin import Cluster
 from relayd.kafka.cursor_topic import CursorAddress, read_cursor
@@ -35,7 +35,7 @@ def cursor_lost(address: CursorAddress, slot_state: SlotState) -> NeedsOperator:
         Reason.CURSOR_LOST,
         f"Topic {address.topic} lacks the checkpoint of slot {slot_state.slot}: it was deleted, or this is another "
         "Kafka cluster. Check kafka.bootstrap_servers and kafka.cursor_topic.",
-        RECOVER,
+        RECOVER_ADVICE,
     )
 
 
@@ -163,7 +163,7 @@ def resume_point(
             Reason.SLOT_MOVED,
             f"Slot {slot_state.slot} is at {format_lsn(confirmed_lsn)}, but relayd delivered only up to "
             f"{format_lsn(limit)}: something else advanced the slot, or made it again.",
-            RECOVER,
+            RECOVER_ADVICE,
         )
     furthest = max(usable, key=lambda checkpoint: checkpoint.order, default=None)
     resume = resume_from(furthest, history, min(confirmed_lsn, limit), identity.flushed_lsn)

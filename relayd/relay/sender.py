@@ -7,7 +7,7 @@ from relayd.core.ack_tracker import AckTracker, Batch
 from relayd.core.checkpoint import Checkpoint
 from relayd.core.dispatch import CannotStore, Dispatcher, Lookup, NeedsLookup
 from relayd.errors import NeedsOperator, Reason
-from relayd.postgres.fencing import write_checkpoint
+from relayd.postgres.fencing import save_checkpoint
 from relayd.relay.committer import Committer
 from relayd.relay.database import Database
 from relayd.relay.job import Job, Traffic
@@ -100,4 +100,4 @@ class Sender:
     def save_checkpoint(self) -> Task[None]:
         """Flush, and then store the checkpoint in Postgres."""
         yield from self.flush()
-        yield from self._database.write(partial(write_checkpoint, checkpoint=self.checkpoint))
+        yield from self._database.write(partial(save_checkpoint, checkpoint=self.checkpoint))

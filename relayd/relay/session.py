@@ -104,7 +104,7 @@ class Session:
             milliseconds = 0
         else:
             milliseconds = 2 if self._busy() else IDLE_WAIT
-            if self.committer.committing_since:
+            if self.committer.checkpointing_since:
                 milliseconds = min(milliseconds, self.producer.longest_wait)
         ready = (self._wakeup_or_stream if consumer else self._wakeup).poll(milliseconds)
         if woken := any(fd == self.state.wakeup.fd for fd, _ in ready):
@@ -124,7 +124,7 @@ class Session:
         progress = (self.tracker.added - len(sent), sent[0].acked if sent else -1)
         if not sent or progress != self._progress:
             self._progress, self._progress_at = progress, now
-        if now - min(self.committer.committing_since or now, self._progress_at) > limit:
+        if now - min(self.committer.checkpointing_since or now, self._progress_at) > limit:
             why = self.producer.diagnostics.explanation()
             raise Transient(Reason.KAFKA_STALLED, f"Kafka has acknowledged nothing for {limit:g} s.{why}")
 
@@ -177,5 +177,5 @@ class Session:
         self.monitor.poke()
         while self._observed_at < saved_at:  # so that everything can be confirmed
             yield
-        for _ in zip(self.committer.checkpointed(), sleep(LAST_CHECKPOINT), strict=False):
+        for _ in zip(self.committer.await_checkpoint(), sleep(LAST_CHECKPOINT), strict=False):
             yield

@@ -30,7 +30,7 @@ def _limit_complexity(expression: Expression, where: str) -> None:
             )
         if isinstance(part, model.Member):
             parts.append((part.source, depth + len(part.path)))
-        elif isinstance(part, model.Lookup):
+        elif isinstance(part, model.ValueMap):
             parts.append((part.source, depth + 1))
         elif isinstance(part, model.Node):
             parts += [
@@ -185,7 +185,7 @@ class _Translator:
         if derived.match is not None:
             result = model.Capture(result, re.compile(derived.match), derived.captured(), where=where)
         if derived.lookup is not None:
-            result = model.Lookup(result, tuple(derived.lookup.items()), where=where)
+            result = model.ValueMap(result, tuple(derived.lookup.items()), where=where)
         if derived.default is not None:
             result = model.First((result, self._value(derived.default, where, text=True)), where=where)
         if derived.encode is not None:

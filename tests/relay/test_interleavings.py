@@ -189,7 +189,7 @@ class World:
             if self.store.letters:
                 self.operate(share=1)
             elif (
-                self.tracker.checkpointed.lsn == self.tracker.delivered_lsn == self.end
+                self.tracker.kafka_checkpoint.lsn == self.tracker.delivered_lsn == self.end
                 and not self.redrive.busy
             ):
                 return
