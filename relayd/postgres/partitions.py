@@ -15,7 +15,7 @@ Any other is recorded as doubted, which halts the relay until an operator decide
 A row is recent if its transaction id is at or after the `horizon`: all earlier ones had ended before the change.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from operator import itemgetter
@@ -197,6 +197,24 @@ def _not_in_slot(
     return set(rows)  # they cannot be read
 
 
+def _written_while_detaching(
+    conn: Connection, table: Table, oid: int, leaf: Leaf, horizon: int, not_in_slot: Callable[..., set[int]]
+) -> str | None:
+    """The leaf's name, if it may have been."""
+    pending = oid in table.descendants
+    path = [table.oid, *(int(step.partition(":")[0]) for step in leaf.attachment.split())]
+    find = partial(conn.execute, _DETACHED, {"oid": oid, "root": table.oid, "path": path, "pending": pending})
+    for name, has_writer in find().fetchall():
+        if pending:
+            return name if has_writer else None
+        recent = Ordered(table._replace(name=name), None).select(
+            where=[_recent(leaf.detaching_since or horizon)]
+        )
+        if not_in_slot({oid: recent}) and find().rowcount:  # it is often dropped at once
+            return str(name)
+    return None
+
+
 def review(
     conn: Connection,
     settings: Settings,
@@ -220,18 +238,12 @@ def review(
         leaves = {oid: replace(leaf, doubted=oid in unclear) for oid, leaf in changed(outbox, table).items()}
         gone = removed(outbox, table)
         for oid, leaf in gone.items():
-            path = [table.oid, *(int(step.partition(":")[0]) for step in leaf.attachment.split())]
-            pending = oid in table.descendants
-            about = {"oid": oid, "root": table.oid, "path": path, "pending": pending}
             if leaf.doubted:  # the operator has given its rows up
                 continue
-            if pending:
+            if name := _written_while_detaching(conn, table, oid, leaf, horizon, not_in_slot):
+                leaves[oid] = replace(leaf, name=name, doubted=True, detached=True)
+            elif oid in table.descendants:
                 leaves[oid] = replace(leaf, detaching_since=max(min(xids), 1))
-            for name, has_writer in conn.execute(_DETACHED, about).fetchall():
-                recent = _recent(leaf.detaching_since or horizon)
-                query = Ordered(table._replace(name=name), None).select(where=[recent])
-                if (pending and has_writer) or not_in_slot({oid: query}):
-                    leaves[oid] = replace(leaf, name=name, doubted=True, detached=True)
         save(conn, slot_state.slot, outbox.name, leaves, gone)
 
 
