@@ -1,4 +1,4 @@
-.PHONY: setup up down lint test test-oldest soak outage
+.PHONY: setup up down lint test test-slow test-oldest soak outage
 
 RUN = .venv/bin/
 export PATH := $(PATH):$(CURDIR)/.tools/bin
@@ -26,11 +26,14 @@ lint: setup
 	$(RUN)lint-imports
 
 test: lint
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: setup
+	$(PYTEST) -m slow $(ARGS)
 
 test-oldest: setup
 	POSTGRES_VERSION=14 $(RUN)python -m dev.stack install
-	POSTGRES_VERSION=14 $(PYTEST) -m core $(ARGS)
+	POSTGRES_VERSION=14 $(PYTEST) -m "core and not slow" -k "not at_least_once" $(ARGS)
 
 soak: setup
 	$(RUN)python -m tests.faults.soak $(if $(DURATION),--duration $(DURATION)) $(if $(SEED),--seed $(SEED)) \

@@ -29,11 +29,20 @@ RELAYS = pytest.StashKey[list]()
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "core: also run on the oldest supported Postgres")
+    config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-slow`")
+    config.addinivalue_line("markers", "slow_in(delivery): `slow` in this mode only")
     if not hasattr(config, "workerinput"):
         # A shell starts background jobs with SIGINT ignored, which the commands under test would inherit.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         os.environ[RUN_DIRECTORY] = tempfile.mkdtemp(prefix="relayd-tests-")
         config.add_cleanup(Stack(os.environ[RUN_DIRECTORY]).destroy)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (mark := item.get_closest_marker("slow_in")) and item.callspec.params["delivery"] in mark.args:
+            item.add_marker("slow")
 
 
 @pytest.hookimpl(wrapper=True)

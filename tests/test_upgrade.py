@@ -127,7 +127,6 @@ def test_a_backlog_and_a_pending_replay_are_carried_on(
     assert report(new, "verify")["counts"] == {"delivered": 5}
 
 
-@pytest.mark.core
 def test_partitions_keep_their_trust_or_lack_of_it(database, relayd, old_relayd):
     database.sql(
         """CREATE TABLE outbox (id uuid, aggregatetype text, aggregateid text, type text, payload text, day int)

@@ -102,6 +102,11 @@ def trust_partitions(settings: Settings, names: Collection[str]) -> list[str]:
             if not leaves or (partition and partition.kind == "p" and not partition.is_partition):
                 problem = f"{name} is not a partition of an outbox. `relayd check` lists those in doubt."
                 raise ConfigError(f"--trust-partition: {problem}")
+            if conn.info.server_version < 150000:
+                raise CommandError(
+                    f"Postgres 14 can go on leaving {name} out of the stream, if it was written to before it was "
+                    "attached. Delete any rows that are not wanted, and run `relayd recover`, which makes a new slot."
+                )
             for oid in leaves:
                 outbox, leaf = found[oid]
                 partitions.save(conn, slot, outbox, {oid: leaf})

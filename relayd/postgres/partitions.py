@@ -197,6 +197,17 @@ def _not_in_slot(
     return set(rows)  # they cannot be read
 
 
+def _emptied_before_attaching(conn: Connection, outbox: OutboxState, table: Table) -> set[int]:
+    """A Postgres 14 walsender that has met a write to a table goes on leaving it out after it is attached."""
+    return {
+        oid
+        for oid, leaf in changed(outbox, table).items()
+        if conn.info.server_version < 150000
+        if oid not in outbox.leaves or outbox.leaves[oid].attachment != leaf.attachment
+        if leaf.filenode != oid or conn.scalar("SELECT pg_stat_get_tuples_deleted(%s::oid)", [oid])
+    }
+
+
 def _written_while_detaching(
     conn: Connection, table: Table, oid: int, leaf: Leaf, horizon: int, not_in_slot: Callable[..., set[int]]
 ) -> str | None:
@@ -235,6 +246,7 @@ def review(
             for oid in suspects(conn, outbox, table, horizon)
         }
         unclear = not_in_slot(rows) if rows else set()
+        unclear |= _emptied_before_attaching(conn, outbox, table)
         leaves = {oid: replace(leaf, doubted=oid in unclear) for oid, leaf in changed(outbox, table).items()}
         gone = removed(outbox, table)
         for oid, leaf in gone.items():

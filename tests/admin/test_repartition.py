@@ -71,6 +71,7 @@ def test_keys_stay_across_restarts_and_move_when_asked(grown, outbox, read):
     assert "already" in relay.cli("repartition", outbox.topic).stdout
 
 
+@pytest.mark.slow_in("exactly_once")
 def test_a_slow_consumer_meets_each_key_in_order_across_the_switch(grown, outbox, kafka, name, delivery):
     relay, seen, offsets = grown, defaultdict(list), set()
     assert "does not read" in relay.cli("repartition", outbox.topic, "--wait-for", name, expect=2).stderr

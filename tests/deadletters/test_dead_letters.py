@@ -241,6 +241,7 @@ def test_only_the_missing_topic_of_a_fan_out_waits_and_it_releases_itself(
     assert ids(read_topic(strict_kafka, present)) == events
 
 
+@pytest.mark.slow_in("exactly_once")
 def test_a_topic_deleted_while_running_makes_dead_letters_and_loses_nothing_new(
     outbox, relayd, strict_kafka, delivery
 ):

@@ -22,6 +22,7 @@ def rig(own, name, kafka, relayd, delivery):
 
 
 @pytest.mark.parametrize("last", accidents.FINAL)
+@pytest.mark.slow_in("exactly_once")
 def test_each_event_is_in_kafka_or_the_relays_halt_and_its_row_stays(rig, delivery, last):
     if last is accidents.restore_snapshot:
         for accident in accidents.REPAIRABLE:

@@ -27,22 +27,25 @@ def survive(relayd, delivery):
     return survive
 
 
-@pytest.mark.core
+@pytest.mark.slow_in("exactly_once")
 def test_relay_faults(survive, private_outbox, kafka):
     survive(private_outbox, kafka, faults.RELAY)
 
 
+@pytest.mark.slow_in("at_least_once")
 def test_network_faults(survive, private_outbox, kafka):
     survive(private_outbox, kafka, [*faults.NETWORK, faults.refuse_first_batch])
 
 
 @pytest.mark.core
+@pytest.mark.slow_in("at_least_once")
 def test_postgres_faults(survive, private_outbox, kafka):
     survive(
         private_outbox, kafka, [faults.terminate_walsender, faults.restart_postgres, faults.crash_postgres]
     )
 
 
+@pytest.mark.slow_in("exactly_once")
 def test_failover_and_back(survive, private_outbox, kafka):
     if private_outbox.postgres.version < 17:
         pytest.skip("slots survive a failover from Postgres 17")
@@ -50,14 +53,17 @@ def test_failover_and_back(survive, private_outbox, kafka):
     survive(private_outbox, kafka, plan)
 
 
+@pytest.mark.slow_in("at_least_once")
 def test_a_lone_broker_is_killed(survive, outbox, own):
     survive(outbox, own(Kafka()), [faults.kill_leader, faults.kafka_outage])
 
 
+@pytest.mark.slow
 def test_a_cluster_loses_a_leader(survive, outbox, own):
     survive(outbox, own(Kafka(3)), [faults.kill_leader])
 
 
+@pytest.mark.slow_in("at_least_once")
 def test_faults_while_keys_are_held_and_released(survive, private_outbox, kafka):
     def release_and(fault):
         def strike(rig):

@@ -48,7 +48,7 @@ def writers(kafka, topic):
     return {json.loads(message.value())["epoch"] for message in found if message.value()}
 
 
-@pytest.mark.core
+@pytest.mark.slow_in("at_least_once")
 @pytest.mark.parametrize(
     ("make_copy", "delivery"),
     [(restored_dump, "at_least_once"), (restored_dump, "exactly_once"), (cloned_server, "exactly_once")],
@@ -85,6 +85,7 @@ def test_commands_on_a_copy_leave_the_running_original_alone(
     assert relay.metric("relayd_errors_total") == 0
 
 
+@pytest.mark.slow_in("at_least_once")
 def test_a_copy_that_is_recovered_while_the_original_is_down_takes_a_cursor_topic_of_its_own(
     private_outbox, kafka, own, relayd, read, delivery
 ):

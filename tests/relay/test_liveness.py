@@ -166,6 +166,7 @@ def test_a_silent_connection_is_reported_and_replaced(
 
 
 @pytest.mark.core
+@pytest.mark.slow_in("exactly_once")
 def test_a_normal_restart_under_load_repeats_nothing(outbox, kafka, relayd, delivery):
     relay = relayd(outbox).start()
     with Workload(outbox, rate=3000) as workload:
@@ -179,6 +180,7 @@ def test_a_normal_restart_under_load_repeats_nothing(outbox, kafka, relayd, deli
     assert workload.verdict(kafka).counts == {}
 
 
+@pytest.mark.slow_in("at_least_once")
 def test_a_normal_restart_within_a_large_transaction_repeats_nothing(private_outbox, kafka, relayd, delivery):
     database = private_outbox
     kafka.create_topic(database.topic)

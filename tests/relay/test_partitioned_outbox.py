@@ -76,12 +76,35 @@ def test_rows_that_came_with_a_partition_halt_it_until_they_are_sent(partitioned
     assert relay.wait_halted() == ["unstreamed_rows"]
     assert database.confirmed() < past_attachment
     assert "not a partition" in relay.cli("setup", "--trust-partition", "outbox", expect=2).stderr
-    relay.cli("verify", "--repair", "--yes")
-    assert ids(database) == {streamed, whole, nested, later}
-    relay.cli(*trust_command(relay))
+    if database.postgres.version < 15:
+        assert "relayd recover" in relay.cli(*trust_command(relay), expect=1).stderr
+        relay.cli("recover", "--yes")
+    else:
+        relay.cli("verify", "--repair", "--yes")
+        assert ids(database) == {streamed, whole, nested, later}
+        relay.cli(*trust_command(relay))
+    last = database.emit("a", created_at="2999-08-01")
 
-    relay.wait_for(lambda: ids(database) == {streamed}, "the rows were pruned")
-    assert [record.id for record in read(database.topic)] == [streamed, whole, nested, later]
+    relay.wait_for(lambda: ids(database) == {streamed, last}, "the rows were pruned")
+    sent = [record.id for record in read(database.topic, 5)]
+    sent.remove(nested)  # of another key
+    assert sent == [streamed, whole, later, last]
+
+
+@pytest.mark.core
+def test_a_table_that_was_emptied_before_it_was_attached_loses_nothing(partitioned, relayd, read):
+    database = partitioned
+    relay = relayd(database, {"outboxes": {"default": {"order_by": "created_at"}}}).start()
+    database.sql("CREATE TABLE used (LIKE outbox)")
+    database.emit(table="used")
+    database.sql("TRUNCATE used")
+    database.wait_confirmed()
+    database.sql(attach("used", 2001))
+    event = database.emit(created_at=LONG_AGO)
+    if database.postgres.version < 15:
+        assert relay.wait_halted() == ["unstreamed_rows"]
+        relay.cli("recover", "--yes")
+    assert [record.id for record in read(database.topic, 1)] == [event]
 
 
 @pytest.mark.core

@@ -214,6 +214,7 @@ def test_a_scheduled_event_that_was_missed_in_a_restore_keeps_its_time(
     assert [payload for key, payload in letters if key == b"free"] == [b"scheduled", b"behind it"]
 
 
+@pytest.mark.slow
 def test_pg_upgrade_from_the_oldest_version_to_the_newest(own, name, relayd, read):
     old, new = own(Postgres(POSTGRES_MAJORS[0])), own(Postgres(POSTGRES_MAJORS[-1]))
     before, after = Database(old, name).create(), Database(new, name)
